@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Installs the Debian 12 packages that are missing from the named groups.
+set -euo pipefail
+
+packages=()
+for group in "$@"; do
+    case $group in
+    build) packages+=(build-essential pkg-config llvm-22-dev clang-22 libdpdk-dev libzstd-dev
+        zlib1g-dev) ;;
+    vm) packages+=(qemu-system-x86 busybox-static cpio iproute2 ethtool iputils-ping) ;;
+    lint) packages+=(shellcheck clang-format-22) ;;
+    qemu-build) packages+=(build-essential pkg-config dpkg-dev meson ninja-build libglib2.0-dev
+        libpixman-1-dev zlib1g-dev libfdt-dev qemu-system-x86) ;;
+    *)
+        echo "unknown group '$group': use build, vm, lint or qemu-build" >&2
+        exit 2
+        ;;
+    esac
+done
+
+if ! command -v dpkg-query >/dev/null; then
+    echo "This is not Debian; make sure that you have: ${packages[*]}" >&2
+    exit 0
+fi
+
+missing=()
+for package in "${packages[@]}"; do
+    status=$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null || true)
+    [ "$status" = installed ] || missing+=("$package")
+done
+[ ${#missing[@]} -gt 0 ] || exit 0
+
+as_root=(env DEBIAN_FRONTEND=noninteractive)
+[ "$(id -u)" = 0 ] || as_root=(sudo "${as_root[@]}")
+echo "Installing ${missing[*]}"
+"${as_root[@]}" apt-get update -qq || echo "Some package lists are stale; carrying on" >&2
+"${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null

@@ -1,0 +1,90 @@
+//! One address type for both IP versions, and the hash that picks a flow's lane.
+
+use core::net::{IpAddr, Ipv6Addr};
+
+layout! {
+    /// An IPv6 address, or an IPv4 address as `::ffff:a.b.c.d`. The bytes are in network order.
+    pub struct Address as "weft_address" {
+        words: [u64; 2],
+    }
+}
+
+/// The bytes `00 00 ff ff`, as the low half of a little-endian word.
+const V4_MARK: u64 = 0xffff_0000;
+
+impl Address {
+    #[inline(always)]
+    pub const fn from_v4(octets: [u8; 4]) -> Self {
+        let address = u32::from_le_bytes(octets) as u64;
+        Self {
+            words: [0, address << 32 | V4_MARK],
+        }
+    }
+
+    #[inline(always)]
+    pub const fn from_v6(octets: [u8; 16]) -> Self {
+        let bits = u128::from_le_bytes(octets);
+        Self {
+            words: [bits as u64, (bits >> 64) as u64],
+        }
+    }
+
+    #[inline(always)]
+    pub const fn is_v4(self) -> bool {
+        self.words[0] == 0 && self.words[1] as u32 as u64 == V4_MARK
+    }
+
+    /// True for `::` and for `0.0.0.0`.
+    #[inline(always)]
+    pub const fn is_unspecified(self) -> bool {
+        self.words[0] == 0 && (self.words[1] == 0 || self.words[1] == V4_MARK)
+    }
+
+    #[inline(always)]
+    pub const fn v4(self) -> [u8; 4] {
+        ((self.words[1] >> 32) as u32).to_le_bytes()
+    }
+
+    #[inline(always)]
+    pub const fn v6(self) -> [u8; 16] {
+        ((self.words[1] as u128) << 64 | self.words[0] as u128).to_le_bytes()
+    }
+}
+
+impl From<IpAddr> for Address {
+    #[inline]
+    fn from(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(v4) => Self::from_v4(v4.octets()),
+            IpAddr::V6(v6) => Self::from_v6(v6.octets()),
+        }
+    }
+}
+
+impl From<Address> for IpAddr {
+    #[inline]
+    fn from(address: Address) -> Self {
+        Ipv6Addr::from(address.v6()).to_canonical()
+    }
+}
+
+/// The two ends of a conversation, as one tenant sees it. Ports are in host order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flow {
+    pub local: Address,
+    pub remote: Address,
+    pub local_port: u16,
+    pub remote_port: u16,
+}
+
+impl Flow {
+    /// The lane, out of `lanes`, that receives this flow. Swapping the ends changes nothing.
+    #[inline]
+    pub fn lane(&self, lanes: u32) -> u32 {
+        let ports = u64::from(self.local_port) + u64::from(self.remote_port);
+        let words = self.local.words.into_iter().chain(self.remote.words);
+        let sum = words.fold(ports, u64::wrapping_add);
+        let hash = (sum ^ sum >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        ((hash * u64::from(lanes)) >> 32) as u32
+    }
+}

@@ -1,0 +1,108 @@
+//! What is counted for each tenant. Every drop has a reason.
+
+macro_rules! counters {
+    ($($(#[doc = $doc:literal])* $variant:ident $name:literal,)*) => {
+        /// A counter's number is its place in this list, which only grows at the end.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum Counter {
+            $($(#[doc = $doc])* $variant,)*
+        }
+
+        impl Counter {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+    };
+}
+
+counters! {
+    /// Packets that reached the tenant, or came in on the port.
+    Received "received",
+    /// Packets that the tenant's handlers sent, or that left by the port.
+    Sent "sent",
+    /// Queue entries that handlers consumed.
+    Consumed "consumed",
+    /// Queue entries that were pushed to the guest.
+    Pushed "pushed",
+    TimersFired "timers_fired",
+    /// Time-stamp counter cycles charged to the tenant.
+    Cycles "cycles",
+    /// Times that the guest was woken.
+    Wakeups "wakeups",
+    /// A handler returned `WEFT_DROP`.
+    DropHandler "drop_handler",
+    /// A handler left its memory, or gave a helper a bad argument.
+    DropFault "drop_fault",
+    DropNoFuel "drop_no_fuel",
+    DropQueueFull "drop_queue_full",
+    /// A handler pushed to a queue that is not open.
+    DropQueueClosed "drop_queue_closed",
+    /// The guest wrote an impossible index or length into a queue.
+    DropQueueCorrupt "drop_queue_corrupt",
+    /// No program claims the packet, and no raw queue is open.
+    DropUnclaimed "drop_unclaimed",
+    /// The tenant's guest is not running.
+    DropDetached "drop_detached",
+    /// The tenant already holds its quota of packets.
+    DropQuota "drop_quota",
+    /// A truncated packet, or one with a wrong header.
+    DropMalformed "drop_malformed",
+    /// A packet on the port that is for no tenant.
+    DropNoTenant "drop_no_tenant",
+    /// A handler sent from an address, or with a protocol, that is not the tenant's.
+    DropForbidden "drop_forbidden",
+    DropTooBig "drop_too_big",
+    DropNoBuffer "drop_no_buffer",
+    DropNoRoute "drop_no_route",
+    /// The next hop did not answer, or too many packets waited for it.
+    DropNoNeighbour "drop_no_neighbour",
+    /// The port, or the ring to another worker, took no more.
+    DropCongested "drop_congested",
+}
+
+/// One value for each [`Counter`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Counters([u64; Counter::ALL.len()]);
+
+impl Default for Counters {
+    fn default() -> Self {
+        Self([0; Counter::ALL.len()])
+    }
+}
+
+impl Counters {
+    #[inline(always)]
+    pub fn add(&mut self, counter: Counter, amount: u64) {
+        let value = &mut self.0[counter as usize];
+        *value = value.wrapping_add(amount);
+    }
+
+    pub fn get(&self, counter: Counter) -> u64 {
+        self.0[counter as usize]
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Counter, u64)> {
+        Counter::ALL.iter().copied().zip(self.0)
+    }
+
+    /// The drops of every reason together.
+    pub fn drops(&self) -> u64 {
+        let drops = self
+            .iter()
+            .filter(|(counter, _)| counter.name().starts_with("drop_"));
+        drops.map(|(_, value)| value).sum()
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        other
+            .iter()
+            .for_each(|(counter, value)| self.add(counter, value));
+    }
+}

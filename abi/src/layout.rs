@@ -1,0 +1,147 @@
+//! Structs that are their own wire format.
+#![allow(unsafe_code)]
+
+/// A type that is nothing but its bytes.
+///
+/// # Safety
+/// The type has no padding and no pointers, and every bit pattern is a valid value.
+pub unsafe trait Plain: Copy {
+    #[inline(always)]
+    fn zeroed() -> Self {
+        // SAFETY: every bit pattern is valid.
+        unsafe { core::mem::zeroed() }
+    }
+
+    #[inline(always)]
+    fn as_bytes(&self) -> &[u8] {
+        // SAFETY: without padding, every byte is initialised.
+        unsafe { core::slice::from_raw_parts((&raw const *self).cast(), size_of::<Self>()) }
+    }
+
+    /// Copies a value out of `bytes` at offset `at`, if it is all there.
+    #[inline(always)]
+    fn read(bytes: &[u8], at: usize) -> Option<Self> {
+        let bytes = bytes.get(at..)?.get(..size_of::<Self>())?;
+        // SAFETY: the length was checked, and every bit pattern is valid.
+        Some(unsafe { bytes.as_ptr().cast::<Self>().read_unaligned() })
+    }
+
+    /// Copies the value into `bytes` at offset `at`, if it fits.
+    #[inline(always)]
+    fn write(&self, bytes: &mut [u8], at: usize) -> Option<()> {
+        let target = bytes.get_mut(at..)?.get_mut(..size_of::<Self>())?;
+        // SAFETY: the length was checked.
+        unsafe { target.as_mut_ptr().cast::<Self>().write_unaligned(*self) };
+        Some(())
+    }
+}
+
+/// How C spells a type.
+pub trait CType {
+    const NAME: &'static str;
+    /// The length of an array, or zero.
+    const COUNT: usize = 0;
+    const DOC: &'static [&'static str] = &[];
+    const FIELDS: &'static [CField] = &[];
+}
+
+/// How C spells one field of a struct.
+pub struct CField {
+    pub name: &'static str,
+    pub type_name: &'static str,
+    pub count: usize,
+    pub doc: &'static [&'static str],
+}
+
+macro_rules! integers {
+    ($($type:ty = $name:literal),*) => {$(
+        // SAFETY: an integer is its bytes.
+        unsafe impl Plain for $type {}
+        impl CType for $type {
+            const NAME: &'static str = $name;
+        }
+    )*};
+}
+integers!(u8 = "__u8", u16 = "__u16", u32 = "__u32", u64 = "__u64");
+
+// SAFETY: an array adds no padding to its elements.
+unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
+
+impl<T: CType, const N: usize> CType for [T; N] {
+    const NAME: &'static str = T::NAME;
+    const COUNT: usize = N;
+}
+
+/// Declares `repr(C)` structs that are [`Plain`]. A struct with padding does not compile.
+#[macro_export]
+macro_rules! layout {
+    ($(
+        $(#[doc = $doc:literal])*
+        $visibility:vis struct $name:ident $(as $c_name:literal)? {
+            $($(#[doc = $field_doc:literal])* $field:ident: $type:ty,)*
+        }
+    )*) => {$(
+        $(#[doc = $doc])*
+        #[repr(C)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+        $visibility struct $name {
+            $($(#[doc = $field_doc])* pub $field: $type,)*
+        }
+
+        const _: () = {
+            const fn size_of_plain<T: $crate::Plain>() -> usize {
+                size_of::<T>()
+            }
+            assert!(size_of::<$name>() == 0 $(+ size_of_plain::<$type>())*, "padding");
+        };
+
+        #[allow(unsafe_code)]
+        // SAFETY: the assertion above shows plain fields and no padding.
+        unsafe impl $crate::Plain for $name {}
+
+        impl $crate::CType for $name {
+            const NAME: &'static str = concat!("struct ", $($c_name)?);
+            const DOC: &'static [&'static str] = &[$($doc),*];
+            const FIELDS: &'static [$crate::CField] = &[$($crate::CField {
+                name: stringify!($field),
+                type_name: <$type as $crate::CType>::NAME,
+                count: <$type as $crate::CType>::COUNT,
+                doc: &[$($field_doc),*],
+            }),*];
+        }
+    )*};
+}
+
+/// Declares constants, and a list of them for the C header.
+macro_rules! constants {
+    ($list:ident: $($(#[doc = $doc:literal])* $name:ident: $type:ty = $value:expr;)*) => {
+        $($(#[doc = $doc])* pub const $name: $type = $value;)*
+        pub(crate) const $list: &[$crate::c_header::Constant] =
+            &[$((stringify!($name), $name as u64, &[$($doc),*])),*];
+    };
+}
+
+/// Declares an enum whose numbers cross the device.
+macro_rules! numbered {
+    ($(#[doc = $doc:literal])* $name:ident: $type:ident {
+        $($(#[doc = $variant_doc:literal])* $variant:ident = $number:literal,)*
+    }) => {
+        $(#[doc = $doc])*
+        #[repr($type)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[doc = $variant_doc])* $variant = $number,)*
+        }
+
+        impl $name {
+            #[inline(always)]
+            pub const fn from_number(number: $type) -> Option<Self> {
+                match number {
+                    $($number => Some(Self::$variant),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}

@@ -1,0 +1,142 @@
+//! The shapes of maps, and where their parts lie. Zeroed memory is an empty map.
+
+constants! { CONSTANTS:
+    /// One deadline for each key and lane. A program has at most one such map.
+    MAP_TYPE_TIMERS: u32 = 0x5700;
+}
+
+numbered! {
+    /// The numbers are Linux's. What Linux keeps per CPU, Weft keeps per lane.
+    MapKind: u32 {
+        Hash = 1,
+        Array = 2,
+        LaneHash = 5,
+        LaneArray = 6,
+        LruHash = 9,
+        LaneLruHash = 10,
+        Prefix = 11,
+        Timers = 0x5700,
+        /// A `.rodata` section. It is part of the program, and takes no room in the arena.
+        Constants = 0x5701,
+    }
+}
+
+/// The most bytes in a key.
+pub const MAX_KEY: usize = 128;
+/// The most bytes in a value that is not a whole data section.
+pub const MAX_VALUE: usize = 16 << 10;
+/// The most address bytes in a prefix map's key.
+pub const MAX_PREFIX: usize = 32;
+/// The most entries in one bucket of a hash table, and the most that a search follows.
+pub const MAX_CHAIN: u32 = 32;
+/// Maps, and each lane's copy of one, start at a multiple of this.
+pub const ALIGN: u64 = 64;
+
+layout! {
+    pub struct MapShape {
+        /// A [`MapKind`].
+        kind: u32,
+        key_size: u32,
+        value_size: u32,
+        max_entries: u32,
+    }
+
+    /// The start of a hash table. Its buckets follow, then its entries.
+    /// An entry's number is its index plus one, so that zero means none.
+    pub struct TableHeader {
+        seed: u64,
+        /// How many entries have ever been handed out.
+        used: u32,
+        /// The first entry of the free list.
+        free: u32,
+        /// Where the search for an entry to evict goes on.
+        hand: u32,
+        reserved: u32,
+        /// Bit `n` is set once a prefix map has held a prefix of length `n`.
+        lengths: [u64; 5],
+    }
+
+    /// The start of a table's entry. Its key follows, then its value, each padded to 8 bytes.
+    pub struct EntryHeader {
+        next: u32,
+        /// 0 free, 1 in use, 2 in use and looked up lately.
+        state: u32,
+    }
+}
+
+impl MapShape {
+    #[inline(always)]
+    pub const fn kind(&self) -> Option<MapKind> {
+        MapKind::from_number(self.kind)
+    }
+
+    #[inline(always)]
+    pub const fn is_table(&self) -> bool {
+        matches!(
+            self.kind(),
+            Some(MapKind::Hash | MapKind::LaneHash | MapKind::Prefix)
+        ) || self.is_lru()
+    }
+
+    #[inline(always)]
+    pub const fn is_lru(&self) -> bool {
+        matches!(self.kind(), Some(MapKind::LruHash | MapKind::LaneLruHash))
+    }
+
+    pub const fn is_per_lane(&self) -> bool {
+        use MapKind::{LaneArray, LaneHash, LaneLruHash, Timers};
+        matches!(
+            self.kind(),
+            Some(LaneHash | LaneArray | LaneLruHash | Timers)
+        )
+    }
+
+    #[inline(always)]
+    pub const fn buckets(&self) -> u64 {
+        (2 * self.max_entries as u64).next_power_of_two()
+    }
+
+    /// The offset of the first entry.
+    #[inline(always)]
+    pub const fn entries_at(&self) -> u64 {
+        match self.is_table() {
+            true => size_of::<TableHeader>() as u64 + pad(4 * self.buckets(), ALIGN),
+            false => 0,
+        }
+    }
+
+    /// The offset of a value within its entry.
+    #[inline(always)]
+    pub const fn value_at(&self) -> u64 {
+        match self.is_table() {
+            true => size_of::<EntryHeader>() as u64 + pad(self.key_size as u64, 8),
+            false => 0,
+        }
+    }
+
+    #[inline(always)]
+    pub const fn entry_size(&self) -> u64 {
+        self.value_at() + pad(self.value_size as u64, 8)
+    }
+
+    /// The size of one copy of the map.
+    #[inline(always)]
+    pub const fn bytes(&self) -> u64 {
+        let entries = self.entry_size().saturating_mul(self.max_entries as u64);
+        entries.saturating_add(self.entries_at() + ALIGN - 1) & !(ALIGN - 1)
+    }
+
+    /// How many copies, one after another, a tenant with `lanes` lanes keeps in its arena.
+    pub const fn copies(&self, lanes: u32) -> u32 {
+        match self.kind() {
+            Some(MapKind::Constants) => 0,
+            _ if self.is_per_lane() => lanes,
+            _ => 1,
+        }
+    }
+}
+
+#[inline(always)]
+const fn pad(size: u64, unit: u64) -> u64 {
+    (size + unit - 1) & !(unit - 1)
+}

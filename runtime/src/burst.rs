@@ -1,0 +1,140 @@
+//! The burst loop: turns packets, queue entries and timers into runs of a program's handlers.
+#![cfg_attr(not(weft_bitcode), allow(dead_code, reason = "only images call it"))]
+
+use weft_abi::Counter;
+use weft_abi::handler::{AGAIN, DONE, DROP, Event};
+
+use crate::queue::Consumer;
+use crate::{Fault, Frame, Lane, Outbox, Run, Shared, Slot};
+
+/// The most queue entries, or timers, that one burst takes.
+const BURST: usize = 64;
+/// How far ahead of a queue's oldest entry to fetch, once it is known to hold more than one.
+const PREFETCH: usize = 512;
+
+pub struct Burst<'b, 'a, H> {
+    pub lane: &'b mut Lane<'a>,
+    pub slot: &'b mut Slot<'a>,
+    pub outbox: &'b mut Outbox,
+    /// Runs the program's handler for an event.
+    pub handlers: H,
+}
+
+impl<H: Fn(Event, &mut Run<'_, '_>) -> u64> Burst<'_, '_, H> {
+    /// Returns `DONE`, `DROP` or `AGAIN`, having counted any drop.
+    #[inline(always)]
+    fn run(&mut self, event: Event, data: Shared<'_>, describe: impl FnOnce(&mut Run)) -> u64 {
+        let mut run = Run::new(self.lane, self.slot, self.outbox, data);
+        describe(&mut run);
+        // A handler returns a C `int`, whose upper half is undefined.
+        let verdict = u64::from((self.handlers)(event, &mut run) as u32);
+        let reason = match (run.fault, verdict) {
+            (Fault::None, DONE) => return DONE,
+            (Fault::None, AGAIN) if !matches!(event, Event::Receive | Event::Error) => {
+                return AGAIN;
+            }
+            (Fault::None, _) => Counter::DropHandler,
+            (Fault::Access, _) => Counter::DropFault,
+            (Fault::NoFuel, _) => Counter::DropNoFuel,
+        };
+        self.lane.counters.add(reason, 1);
+        DROP
+    }
+
+    #[inline(always)]
+    pub fn receive(&mut self, frames: &mut [Frame]) {
+        for frame in frames {
+            let Some(ip) = frame.ip() else { continue };
+            let (flags, at) = (frame.flags, frame.transport_at);
+            self.run(
+                Event::Receive,
+                frame.share().skip(at.into()).unwrap_or_default(),
+                |run| {
+                    run.frame_flags = flags;
+                    run.context.local = ip.destination;
+                    run.context.remote = ip.source;
+                    run.context.protocol = ip.protocol;
+                    run.context.tos = ip.tos;
+                },
+            );
+        }
+    }
+
+    #[inline(always)]
+    pub fn errors(&mut self, frames: &mut [Frame]) {
+        for frame in frames {
+            let Some(quote) = frame.quote() else { continue };
+            let data = frame.share().skip(quote.transport_at).unwrap_or_default();
+            self.run(Event::Error, data, |run| {
+                run.context.local = quote.ip.source;
+                run.context.remote = quote.ip.destination;
+                run.context.protocol = quote.ip.protocol;
+                run.context.icmp_type = quote.icmp.kind;
+                run.context.icmp_code = quote.icmp.code;
+                run.context.path_mtu = quote.path_mtu;
+            });
+        }
+    }
+
+    /// Takes entries from one outbound queue. A corrupt queue is closed.
+    #[inline(always)]
+    pub fn drain(&mut self, queue: usize) {
+        let Some(place) = self.lane.outbound.get_mut(queue) else {
+            return;
+        };
+        let mut consumer = core::mem::take(place);
+        let mut taken = 0;
+        while taken < BURST && self.outbox.room() > 0 {
+            let entry = match consumer.peek() {
+                Ok(Some(entry)) => entry,
+                Ok(None) => break,
+                Err(_) => {
+                    consumer.release();
+                    consumer = Consumer::default();
+                    self.lane.counters.add(Counter::DropQueueCorrupt, 1);
+                    break;
+                }
+            };
+            if taken > 0 {
+                consumer.prefetch(PREFETCH);
+                consumer.prefetch(PREFETCH + 64);
+            }
+            if self.run(Event::Queue, entry, |run| run.context.source = queue as u32) == AGAIN {
+                break;
+            }
+            consumer.advance(entry);
+            taken += 1;
+        }
+        consumer.release();
+        self.lane.counters.add(Counter::Consumed, taken as u64);
+        self.lane.outbound[queue] = consumer;
+    }
+
+    #[inline(always)]
+    pub fn fire_timers(&mut self) {
+        let now = self.lane.now;
+        for _ in 0..BURST {
+            if self.outbox.room() == 0 || self.slot.timers.next_due().is_none_or(|due| due > now) {
+                break;
+            }
+            let Some(key) = self.slot.timers.pop(now) else {
+                continue;
+            };
+            self.lane.counters.add(Counter::TimersFired, 1);
+            match self.run(Event::Timer, Shared::default(), |run| {
+                run.context.source = key
+            }) {
+                AGAIN => self.slot.timers.set(key, now.saturating_add(1)),
+                _ => self.slot.timers.finish(key),
+            };
+        }
+    }
+
+    #[inline(always)]
+    pub fn flush(&mut self) {
+        self.slot.deferred = false;
+        if self.run(Event::Flush, Shared::default(), |_| ()) == AGAIN {
+            self.slot.deferred = true;
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The Internet checksum of RFC 1071. Sums are taken in host order, which the checksum allows.
+
+use weft_abi::Address;
+
+/// A running one's-complement sum.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sum(u64);
+
+impl Sum {
+    /// The sum of the pseudo-header, which is the same for both IP versions.
+    #[inline(always)]
+    pub fn pseudo_header(from: Address, to: Address, protocol: u8, length: usize) -> Self {
+        // The `ffff` that marks an IPv4 address is a one's-complement zero.
+        let halves = |word: u64| (word >> 32) + (word & 0xffff_ffff);
+        let addresses: u64 = [from.words, to.words]
+            .into_iter()
+            .flatten()
+            .map(halves)
+            .sum();
+        Self(addresses + (u64::from(protocol) << 8) + u64::from((length as u16).to_be()))
+    }
+
+    /// Adds bytes that start at an even offset.
+    #[inline(always)]
+    pub fn with(self, bytes: &[u8]) -> Self {
+        let (words, rest) = bytes.as_chunks::<4>();
+        let words: u64 = words
+            .iter()
+            .map(|word| u64::from(u32::from_le_bytes(*word)))
+            .sum();
+        let rest = match *rest {
+            [a] => u32::from(a),
+            [a, b] => u32::from_le_bytes([a, b, 0, 0]),
+            [a, b, c] => u32::from_le_bytes([a, b, c, 0]),
+            _ => 0,
+        };
+        Self(self.0 + words + u64::from(rest))
+    }
+
+    /// The sum in 16 bits, as it lies in a packet.
+    #[inline(always)]
+    pub fn folded(self) -> [u8; 2] {
+        let sum = (self.0.wrapping_add(self.0.rotate_left(32)) >> 32) as u32;
+        ((sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16).to_le_bytes()
+    }
+
+    /// What belongs in the checksum field, given that it was summed as zero.
+    #[inline(always)]
+    pub fn checksum(self) -> [u8; 2] {
+        self.folded().map(|byte| !byte)
+    }
+
+    /// True if the summed bytes held a right checksum.
+    #[inline(always)]
+    pub fn verifies(self) -> bool {
+        self.folded() == [0xff; 2]
+    }
+}

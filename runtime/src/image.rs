@@ -1,0 +1,122 @@
+//! The boundary between a worker and an image.
+#![allow(unsafe_code)]
+
+use core::ptr::NonNull;
+
+use weft_abi::handler::Event;
+
+use crate::{Frame, Lane, Outbox, Slot};
+
+/// One burst for an image to run.
+pub enum Work<'w> {
+    Packets(&'w mut [Frame]),
+    /// ICMP errors that quote the program's packets.
+    Errors(&'w mut [Frame]),
+    /// The outbound queue with this index.
+    Queue(usize),
+    Timers,
+    Flush,
+}
+
+/// A burst loop, given the first frame and their number, or a queue's index.
+type EntryPoint =
+    for<'a> unsafe extern "C" fn(&mut Lane<'a>, &mut Slot<'a>, &mut Outbox, NonNull<Frame>, usize);
+
+/// An image's burst loops, in the order of [`Event::ALL`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct EntryPoints([EntryPoint; Event::ALL.len()]);
+
+impl EntryPoints {
+    /// The name under which an image exports its entry points.
+    pub const SYMBOL: &core::ffi::CStr = c"weft_entry_points";
+
+    /// # Safety
+    /// The image is still loaded, and `slot` holds maps of its program's shapes.
+    #[inline(always)]
+    pub unsafe fn run<'a>(
+        &self,
+        lane: &mut Lane<'a>,
+        slot: &mut Slot<'a>,
+        outbox: &mut Outbox,
+        work: Work<'_>,
+    ) {
+        let none = NonNull::dangling();
+        let (event, number, frames) = match work {
+            Work::Packets(frames) => (Event::Receive, frames.len(), NonNull::from(frames).cast()),
+            Work::Errors(frames) => (Event::Error, frames.len(), NonNull::from(frames).cast()),
+            Work::Queue(index) => (Event::Queue, index, none),
+            Work::Timers => (Event::Timer, 0, none),
+            Work::Flush => (Event::Flush, 0, none),
+        };
+        // SAFETY: the caller's promise; the last two arguments are what this event's loop expects.
+        unsafe { self.0[event as usize](lane, slot, outbox, frames, number) }
+    }
+}
+
+#[cfg(weft_bitcode)]
+mod exports {
+    use super::*;
+    use crate::Run;
+    use crate::burst::Burst;
+
+    // The compiler defines these, from the tenant's program.
+    unsafe extern "C" {
+        safe fn weft_on_rx(run: &mut Run<'_, '_>) -> u64;
+        safe fn weft_on_queue(run: &mut Run<'_, '_>) -> u64;
+        safe fn weft_on_timer(run: &mut Run<'_, '_>) -> u64;
+        safe fn weft_on_flush(run: &mut Run<'_, '_>) -> u64;
+        safe fn weft_on_error(run: &mut Run<'_, '_>) -> u64;
+        /// Defined nowhere, so an image that could panic does not link.
+        safe fn weft_runtime_can_panic() -> !;
+    }
+
+    #[inline(always)]
+    fn handlers(event: Event, run: &mut Run<'_, '_>) -> u64 {
+        match event {
+            Event::Receive => weft_on_rx(run),
+            Event::Queue => weft_on_queue(run),
+            Event::Timer => weft_on_timer(run),
+            Event::Flush => weft_on_flush(run),
+            Event::Error => weft_on_error(run),
+        }
+    }
+
+    unsafe extern "C" fn burst_loop<'a, const EVENT: usize>(
+        lane: &mut Lane<'a>,
+        slot: &mut Slot<'a>,
+        outbox: &mut Outbox,
+        frames: NonNull<Frame>,
+        number: usize,
+    ) {
+        let mut burst = Burst {
+            lane,
+            slot,
+            outbox,
+            handlers,
+        };
+        // SAFETY: for the two events that use it, `EntryPoints::run` passes a slice.
+        let frames = || unsafe { NonNull::slice_from_raw_parts(frames, number).as_mut() };
+        match Event::ALL[EVENT] {
+            Event::Receive => burst.receive(frames()),
+            Event::Queue => burst.drain(number),
+            Event::Timer => burst.fire_timers(),
+            Event::Flush => burst.flush(),
+            Event::Error => burst.errors(frames()),
+        }
+    }
+
+    #[unsafe(export_name = "weft_entry_points")]
+    static ENTRY_POINTS: EntryPoints = EntryPoints([
+        burst_loop::<0>,
+        burst_loop::<1>,
+        burst_loop::<2>,
+        burst_loop::<3>,
+        burst_loop::<4>,
+    ]);
+
+    #[panic_handler]
+    fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
+        weft_runtime_can_panic()
+    }
+}

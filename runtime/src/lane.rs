@@ -1,0 +1,112 @@
+//! The state that a tenant's handlers work on, on one worker.
+
+use weft_abi::queue::MAX_QUEUES;
+use weft_abi::{Address, Counter, Counters, MAX_ADDRESSES, MAX_MAPS};
+
+use crate::queue::{Consumer, Producer, QueueError};
+use crate::{Shared, Timers};
+
+/// A tenant's share of one worker.
+#[repr(C)]
+pub struct Lane<'a> {
+    pub arena: Shared<'a>,
+    /// The tenant's clock at the start of this burst.
+    pub now: u64,
+    /// What one run of a handler may spend.
+    pub fuel: i64,
+    pub random: u64,
+    /// One bit for each inbound queue that was pushed to since the worker last looked.
+    pub pushed: u64,
+    pub index: u32,
+    pub mtu: u32,
+    /// The tenant's first IPv4 and first IPv6 address, or zero.
+    default_addresses: [Address; 2],
+    addresses: [Address; MAX_ADDRESSES],
+    pub counters: Counters,
+    pub inbound: [Producer<'a>; MAX_QUEUES],
+    pub outbound: [Consumer<'a>; MAX_QUEUES],
+}
+
+impl Lane<'_> {
+    /// A lane with no arena and no open queue.
+    pub fn new(index: u32, mtu: u32, fuel: u64, addresses: &[Address]) -> Self {
+        let first = |v4| {
+            addresses
+                .iter()
+                .copied()
+                .find(|a| a.is_v4() == v4)
+                .unwrap_or_default()
+        };
+        Self {
+            arena: Shared::default(),
+            now: 0,
+            fuel: fuel.min(i64::MAX as u64) as i64,
+            random: 0,
+            pushed: 0,
+            index,
+            mtu,
+            default_addresses: [first(true), first(false)],
+            addresses: core::array::from_fn(|i| addresses.get(i).copied().unwrap_or_default()),
+            counters: Counters::default(),
+            inbound: core::array::from_fn(|_| Producer::default()),
+            outbound: core::array::from_fn(|_| Consumer::default()),
+        }
+    }
+
+    /// The address to send to `remote` from: `wanted` if the tenant has it, or else, if that is
+    /// unspecified, the tenant's first of the right version.
+    #[inline(always)]
+    pub fn source_for(&self, wanted: Address, remote: Address) -> Option<Address> {
+        let default = self.default_addresses[usize::from(!remote.is_v4())];
+        if wanted.is_unspecified() || wanted == default {
+            return (!default.is_unspecified()).then_some(default);
+        }
+        (wanted.is_v4() == remote.is_v4() && self.addresses.contains(&wanted)).then_some(wanted)
+    }
+
+    /// Pushes an entry to an inbound queue, and counts the outcome.
+    #[inline(always)]
+    pub fn push(
+        &mut self,
+        queue: usize,
+        length: usize,
+        fill: impl FnOnce(Shared<'_>),
+    ) -> Result<(), QueueError> {
+        let outcome = match self.inbound.get_mut(queue) {
+            Some(producer) => producer.push(length, fill),
+            None => Err(QueueError::Closed),
+        };
+        let counter = match outcome {
+            Ok(()) => {
+                self.pushed |= 1 << queue;
+                Counter::Pushed
+            }
+            Err(QueueError::Full) => Counter::DropQueueFull,
+            Err(QueueError::TooBig) => Counter::DropTooBig,
+            Err(QueueError::Closed) => Counter::DropQueueClosed,
+            Err(QueueError::Corrupt) => Counter::DropQueueCorrupt,
+        };
+        self.counters.add(counter, 1);
+        outcome
+    }
+}
+
+/// One program's state on one lane.
+#[repr(C)]
+pub struct Slot<'a> {
+    /// Each map's memory. Compiled code trusts it to be aligned, and as large as the map's shape.
+    pub maps: [Shared<'a>; MAX_MAPS],
+    pub timers: Timers<'a>,
+    /// A handler has asked for the flush handler to run.
+    pub deferred: bool,
+}
+
+impl Default for Slot<'_> {
+    fn default() -> Self {
+        Self {
+            maps: [Shared::default(); MAX_MAPS],
+            timers: Timers::default(),
+            deferred: false,
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! Queues, maps, helpers, headers and the burst loop.
+//!
+//! This crate is built twice: natively, and as the bitcode that every image is optimised with.
+//! Types that cross between the two are `repr(C)`. Nothing that an image reaches may panic,
+//! which `weft-jit` has a test for.
+#![no_std]
+
+mod burst;
+pub mod checksum;
+mod frame;
+pub mod helpers;
+mod image;
+mod lane;
+pub mod map;
+pub mod packet;
+pub mod queue;
+mod run;
+mod send;
+mod shared;
+mod timers;
+pub mod wire;
+
+pub use frame::{Buffer, Frame, Outbox};
+pub use image::{EntryPoints, Work};
+pub use lane::{Lane, Slot};
+pub use run::{Fault, Run};
+pub use shared::Shared;
+pub use timers::{TimerCell, Timers};

@@ -1,0 +1,132 @@
+//! Maps that hold no pointers, and stay safe and bounded in time whatever is written over them.
+//!
+//! One side at a time may add and remove a table's keys; any number may look them up.
+
+mod prefix;
+mod table;
+
+use weft_abi::Plain;
+use weft_abi::handler::errno::{E2BIG, EEXIST, EINVAL};
+use weft_abi::map::{MapKind, MapShape};
+
+use crate::Shared;
+
+/// A positive error number from [`weft_abi::handler::errno`].
+pub type Errno = i64;
+
+/// When an update may happen. The numbers are those of `BPF_ANY`, `BPF_NOEXIST` and `BPF_EXIST`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Update {
+    Always = 0,
+    IfAbsent = 1,
+    IfPresent = 2,
+}
+
+/// One copy of a map. Keys and values must have the shape's sizes.
+#[derive(Clone, Copy, Debug)]
+pub struct Map<'a> {
+    shape: MapShape,
+    memory: Shared<'a>,
+}
+
+impl<'a> Map<'a> {
+    /// The map at the start of `memory`, if it fits.
+    #[inline(always)]
+    pub fn new(shape: MapShape, memory: Shared<'a>) -> Option<Self> {
+        Some(Self {
+            shape,
+            memory: memory.range(0, shape.bytes() as usize)?,
+        })
+    }
+
+    pub fn shape(&self) -> MapShape {
+        self.shape
+    }
+
+    /// Keys the hash of an empty table, so that the network cannot aim at one bucket.
+    pub fn seed(&self, seed: u64) {
+        if self.shape.is_table() {
+            self.memory.write(
+                core::mem::offset_of!(weft_abi::map::TableHeader, seed),
+                &seed,
+            );
+        }
+    }
+
+    /// The offset, within the map, of the key's value.
+    #[inline(always)]
+    pub fn find(&self, key: &[u8]) -> Option<usize> {
+        match self.shape.kind()? {
+            MapKind::Prefix => self.longest_prefix(key),
+            _ if self.shape.is_table() => self.table_lookup(key),
+            _ => {
+                let index = u32::read(key, 0).filter(|&index| index < self.shape.max_entries)?;
+                Some(index as usize * self.shape.entry_size() as usize)
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(&self, key: &[u8]) -> Option<Shared<'a>> {
+        self.value(self.find(key)?)
+    }
+
+    #[inline(always)]
+    pub fn update(&self, key: &[u8], value: Shared<'_>, when: Update) -> Result<(), Errno> {
+        self.update_with(key, when, |target| {
+            target.copy_from(0, value);
+        })
+    }
+
+    /// Like [`Map::update`], with `fill` writing the value in place.
+    #[inline(always)]
+    pub fn update_with(
+        &self,
+        key: &[u8],
+        when: Update,
+        fill: impl FnOnce(Shared<'_>),
+    ) -> Result<(), Errno> {
+        match self.shape.kind().ok_or(EINVAL)? {
+            MapKind::Prefix => self.prefix_update(key, when, fill),
+            _ if self.shape.is_table() => self.table_update(key, when, fill),
+            _ => {
+                let value = self.get(key).ok_or(E2BIG)?;
+                if when == Update::IfAbsent {
+                    return Err(EEXIST);
+                }
+                fill(value);
+                Ok(())
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn delete(&self, key: &[u8]) -> Result<(), Errno> {
+        match self.shape.kind().ok_or(EINVAL)? {
+            MapKind::Prefix => self.prefix_delete(key),
+            _ if self.shape.is_table() => self.table_delete(key),
+            _ => Err(EINVAL),
+        }
+    }
+
+    /// Calls `visit` with each key and its value.
+    pub fn for_each(&self, mut visit: impl FnMut(&[u8], Shared<'a>)) {
+        let mut buffer = [0; weft_abi::map::MAX_KEY];
+        for index in 0..self.shape.max_entries {
+            let key = match self.shape.is_table() {
+                true => self.live_key(index + 1, &mut buffer),
+                false => Some(&index.to_le_bytes()[..]),
+            };
+            let entry = self.shape.entries_at() + u64::from(index) * self.shape.entry_size();
+            let value = self.value((entry + self.shape.value_at()) as usize);
+            if let (Some(key), Some(value)) = (key, value) {
+                visit(key, value);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn value(&self, offset: usize) -> Option<Shared<'a>> {
+        self.memory.range(offset, self.shape.value_size as usize)
+    }
+}

@@ -1,0 +1,97 @@
+//! Longest-prefix maps: a hash table, probed once for each prefix length in use, longest first.
+//!
+//! A key is a 32-bit length and the address, as in Linux's LPM trie.
+
+use core::mem::offset_of;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use weft_abi::Plain;
+use weft_abi::handler::errno::{E2BIG, EINVAL, ENOSPC};
+use weft_abi::map::{MAX_PREFIX, TableHeader};
+
+use super::{Errno, Map, Update};
+use crate::Shared;
+
+const ADDRESS_AT: usize = 4;
+type Key = [u8; ADDRESS_AT + MAX_PREFIX];
+
+impl<'a> Map<'a> {
+    #[inline(always)]
+    pub(super) fn longest_prefix(&self, key: &[u8]) -> Option<usize> {
+        let longest = self.prefix_length(key)?;
+        for word in (0..=self.address_bits() / 64).rev() {
+            let mut lengths = self.lengths(word)?.load(Relaxed);
+            while let Some(bit) = lengths.checked_ilog2() {
+                lengths ^= 1 << bit;
+                let length = word * 64 + bit;
+                if length <= longest
+                    && let Some(value) = self.table_lookup(cut(key, length, &mut Key::zeroed())?)
+                {
+                    return Some(value);
+                }
+            }
+        }
+        None
+    }
+
+    #[inline(always)]
+    pub(super) fn prefix_update(
+        &self,
+        key: &[u8],
+        when: Update,
+        fill: impl FnOnce(Shared<'_>),
+    ) -> Result<(), Errno> {
+        let length = self.prefix_length(key).ok_or(EINVAL)?;
+        let mut buffer = Key::zeroed();
+        let key = cut(key, length, &mut buffer).ok_or(EINVAL)?;
+        self.lengths(length / 64)
+            .ok_or(EINVAL)?
+            .fetch_or(1 << (length % 64), Relaxed);
+        self.table_update(key, when, fill)
+            .map_err(|error| if error == E2BIG { ENOSPC } else { error })
+    }
+
+    #[inline(always)]
+    pub(super) fn prefix_delete(&self, key: &[u8]) -> Result<(), Errno> {
+        let length = self.prefix_length(key).ok_or(EINVAL)?;
+        self.table_delete(cut(key, length, &mut Key::zeroed()).ok_or(EINVAL)?)
+    }
+
+    #[inline(always)]
+    fn address_bits(&self) -> u32 {
+        self.shape
+            .key_size
+            .saturating_sub(ADDRESS_AT as u32)
+            .min(MAX_PREFIX as u32)
+            * 8
+    }
+
+    #[inline(always)]
+    fn prefix_length(&self, key: &[u8]) -> Option<u32> {
+        u32::read(key, 0).filter(|&length| length <= self.address_bits())
+    }
+
+    #[inline(always)]
+    fn lengths(&self, word: u32) -> Option<&'a AtomicU64> {
+        self.memory
+            .word64(offset_of!(TableHeader, lengths) + 8 * word as usize)
+    }
+}
+
+/// `key` with `length` as its length, and with the address bits past it cleared.
+#[inline(always)]
+fn cut<'k>(key: &[u8], length: u32, buffer: &'k mut Key) -> Option<&'k [u8]> {
+    buffer
+        .iter_mut()
+        .zip(key)
+        .for_each(|(to, from)| *to = *from);
+    length.write(buffer, 0)?;
+    for word in 0..key.len().saturating_sub(ADDRESS_AT).div_ceil(4) {
+        let kept = length.saturating_sub(32 * word as u32).min(32);
+        let mask = (0xffff_ffff_0000_0000_u64 >> kept) as u32;
+        let at = ADDRESS_AT + 4 * word;
+        (u32::read(buffer, at)? & mask.to_be()).write(buffer, at)?;
+    }
+    buffer.get(..key.len())
+}

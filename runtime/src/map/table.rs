@@ -1,0 +1,223 @@
+//! Chained hash tables. Entries never move, so a pointer to a value stays on that value.
+
+use core::mem::offset_of;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use weft_abi::Plain;
+use weft_abi::handler::errno::{E2BIG, EEXIST, EINVAL, ENOENT};
+use weft_abi::map::{EntryHeader, MAX_CHAIN, MAX_KEY, TableHeader};
+
+use super::{Errno, Map, Update};
+use crate::Shared;
+
+const FREE: u32 = 0;
+const LIVE: u32 = 1;
+const RECENT: u32 = 2;
+const KEY_AT: usize = size_of::<EntryHeader>();
+/// How many recently used entries an eviction passes over before it takes one anyway.
+const SECOND_CHANCES: u32 = 16;
+
+/// An entry whose number has been checked.
+#[derive(Clone, Copy)]
+struct Entry<'a> {
+    number: u32,
+    offset: usize,
+    next: &'a AtomicU32,
+    state: &'a AtomicU32,
+}
+
+enum Search<'a> {
+    /// The entry, and the word that links to it.
+    Found(Entry<'a>, &'a AtomicU32),
+    /// The key is not in this bucket.
+    Absent(&'a AtomicU32),
+    Overlong,
+}
+
+/// Word `index` of a key, padded with zeros.
+#[inline(always)]
+fn key_word(key: &[u8], index: usize) -> u64 {
+    u64::read(key, index * 8).unwrap_or_else(|| {
+        let mut word = [0; 8];
+        word.iter_mut()
+            .zip(key.iter().skip(index * 8))
+            .for_each(|(to, from)| *to = *from);
+        u64::from_le_bytes(word)
+    })
+}
+
+impl<'a> Map<'a> {
+    #[inline(always)]
+    pub(super) fn table_lookup(&self, key: &[u8]) -> Option<usize> {
+        let Search::Found(entry, _) = self.search(key)? else {
+            return None;
+        };
+        if self.shape.is_lru() && entry.state.load(Relaxed) == LIVE {
+            entry.state.store(RECENT, Relaxed);
+        }
+        Some(entry.offset + self.shape.value_at() as usize)
+    }
+
+    #[inline(always)]
+    pub(super) fn table_update(
+        &self,
+        key: &[u8],
+        when: Update,
+        fill: impl FnOnce(Shared<'_>),
+    ) -> Result<(), Errno> {
+        let (entry, bucket) = match (self.search(key).ok_or(EINVAL)?, when) {
+            (Search::Found(..), Update::IfAbsent) => return Err(EEXIST),
+            (Search::Found(entry, _), _) => (entry, None),
+            (_, Update::IfPresent) => return Err(ENOENT),
+            (Search::Absent(bucket), _) => (self.allocate().ok_or(E2BIG)?, Some(bucket)),
+            (Search::Overlong, _) => return Err(E2BIG),
+        };
+        fill(
+            self.value(entry.offset + self.shape.value_at() as usize)
+                .ok_or(EINVAL)?,
+        );
+        if let Some(bucket) = bucket {
+            for index in 0..self.key_words() {
+                self.memory
+                    .write(entry.offset + KEY_AT + index * 8, &key_word(key, index));
+            }
+            entry.state.store(LIVE, Relaxed);
+            entry.next.store(bucket.load(Relaxed), Relaxed);
+            bucket.store(entry.number, Release);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn table_delete(&self, key: &[u8]) -> Result<(), Errno> {
+        let entry = self.unlink(key).ok_or(ENOENT)?;
+        let free = self
+            .memory
+            .word32(offset_of!(TableHeader, free))
+            .ok_or(EINVAL)?;
+        // The free list runs through the keys, so that a reader on this entry still finds `next`.
+        self.memory
+            .write(entry.offset + KEY_AT, &free.load(Relaxed));
+        free.store(entry.number, Relaxed);
+        Ok(())
+    }
+
+    pub(super) fn live_key<'k>(&self, number: u32, to: &'k mut [u8; MAX_KEY]) -> Option<&'k [u8]> {
+        let entry = self
+            .entry(number)
+            .filter(|entry| entry.state.load(Relaxed) != FREE)?;
+        let key = to.get_mut(..self.shape.key_size as usize)?;
+        self.memory.read_bytes(entry.offset + KEY_AT, key)?;
+        Some(key)
+    }
+
+    #[inline(always)]
+    fn key_words(&self) -> usize {
+        (self.shape.key_size as usize).div_ceil(8)
+    }
+
+    #[inline(always)]
+    fn entry(&self, number: u32) -> Option<Entry<'a>> {
+        let index = number.wrapping_sub(1);
+        if index >= self.shape.max_entries {
+            return None;
+        }
+        let offset = self.shape.entries_at() + u64::from(index) * self.shape.entry_size();
+        let offset = offset as usize;
+        let next = self.memory.word32(offset + offset_of!(EntryHeader, next))?;
+        let state = self
+            .memory
+            .word32(offset + offset_of!(EntryHeader, state))?;
+        Some(Entry {
+            number,
+            offset,
+            next,
+            state,
+        })
+    }
+
+    #[inline(always)]
+    fn bucket(&self, key: &[u8]) -> Option<&'a AtomicU32> {
+        let seed: u64 = self.memory.read(offset_of!(TableHeader, seed))?;
+        let hash = (0..self.key_words()).fold(seed, |hash, index| {
+            let product = u128::from(hash ^ key_word(key, index)) * 0x9e37_79b9_7f4a_7c15;
+            product as u64 ^ (product >> 64) as u64
+        });
+        let index = (hash ^ hash >> 32) & (self.shape.buckets() - 1);
+        self.memory
+            .word32(size_of::<TableHeader>() + 4 * index as usize)
+    }
+
+    #[inline(always)]
+    fn search(&self, key: &[u8]) -> Option<Search<'a>> {
+        let bucket = self.bucket(key)?;
+        let mut link = bucket;
+        for _ in 0..MAX_CHAIN {
+            let Some(entry) = self.entry(link.load(Acquire)) else {
+                return Some(Search::Absent(bucket));
+            };
+            let mut difference = 0;
+            for index in 0..self.key_words() {
+                let word: u64 = self.memory.read(entry.offset + KEY_AT + index * 8)?;
+                difference |= word ^ key_word(key, index);
+            }
+            if difference == 0 && entry.state.load(Relaxed) != FREE {
+                return Some(Search::Found(entry, link));
+            }
+            link = entry.next;
+        }
+        Some(Search::Overlong)
+    }
+
+    #[inline(always)]
+    fn unlink(&self, key: &[u8]) -> Option<Entry<'a>> {
+        let Search::Found(entry, link) = self.search(key)? else {
+            return None;
+        };
+        link.store(entry.next.load(Relaxed), Release);
+        entry.state.store(FREE, Release);
+        Some(entry)
+    }
+
+    #[inline(always)]
+    fn allocate(&self) -> Option<Entry<'a>> {
+        let free = self.memory.word32(offset_of!(TableHeader, free))?;
+        if let Some(entry) = self.entry(free.load(Relaxed)) {
+            free.store(self.memory.read(entry.offset + KEY_AT)?, Relaxed);
+            return Some(entry);
+        }
+        let used = self.memory.word32(offset_of!(TableHeader, used))?;
+        if let Some(entry) = self.entry(used.load(Relaxed).wrapping_add(1)) {
+            used.store(entry.number, Relaxed);
+            return Some(entry);
+        }
+        if self.shape.is_lru() {
+            self.evict()
+        } else {
+            None
+        }
+    }
+
+    /// The clock algorithm: takes the next entry that was not looked up since the hand last came by.
+    #[inline(never)]
+    fn evict(self) -> Option<Entry<'a>> {
+        let hand = self.memory.word32(offset_of!(TableHeader, hand))?;
+        let mut chances = SECOND_CHANCES;
+        let victim = loop {
+            let entry = self
+                .entry(hand.load(Relaxed).wrapping_add(1))
+                .or(self.entry(1))?;
+            hand.store(entry.number, Relaxed);
+            if chances == 0 || entry.state.load(Relaxed) != RECENT {
+                break entry;
+            }
+            entry.state.store(LIVE, Relaxed);
+            chances -= 1;
+        };
+        match self.live_key(victim.number, &mut [0; MAX_KEY]) {
+            Some(key) => self.unlink(key),
+            None => Some(victim),
+        }
+    }
+}

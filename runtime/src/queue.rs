@@ -1,0 +1,218 @@
+//! Single-producer, single-consumer queues of variable-length entries.
+//!
+//! A record carries its own ready flag, so a waiting consumer watches the cache line that the
+//! entry arrives in. The producer zeroes the next record's flag before it sets this one's; that
+//! last store commits the entry. Each side keeps its position privately, and stays inside the
+//! queue whatever the other writes.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use weft_abi::handler::MAX_DATA;
+use weft_abi::queue::{self, ALIGN, READY, RECORD_HEADER, RECORDS_AT, record_size};
+
+use crate::Shared;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QueueError {
+    Full,
+    TooBig,
+    Closed,
+    /// The other side wrote an impossible position or length.
+    Corrupt,
+}
+
+/// A queue's memory. The default is a closed queue.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ring<'a> {
+    memory: Shared<'a>,
+    capacity: usize,
+}
+
+impl<'a> Ring<'a> {
+    /// The queue at `offset` of `arena`, if it is aligned, fits and has an allowed capacity.
+    pub fn new(arena: Shared<'a>, offset: usize, capacity: u32) -> Option<Self> {
+        let allowed = (queue::MIN_CAPACITY..=queue::MAX_CAPACITY).contains(&capacity);
+        let aligned = (offset | capacity as usize).is_multiple_of(ALIGN);
+        let memory = arena.range(offset, queue::bytes(capacity))?;
+        (allowed && aligned).then_some(Self {
+            memory,
+            capacity: capacity as usize,
+        })
+    }
+
+    /// Says whether the guest waits to be rung for this queue. A full fence must follow.
+    #[inline]
+    pub fn set_guest_sleeps(&self, sleeps: bool) {
+        if let Some(flag) = self.memory.word32(queue::GUEST_SLEEPS_AT) {
+            flag.store(sleeps.into(), Relaxed);
+        }
+    }
+
+    /// True once for each time that the guest went to sleep. A full fence must come first.
+    #[inline]
+    pub fn take_guest_sleeps(&self) -> bool {
+        let flag = self.memory.word32(queue::GUEST_SLEEPS_AT);
+        flag.is_some_and(|flag| flag.load(Relaxed) != 0 && flag.swap(0, Relaxed) != 0)
+    }
+
+    #[inline(always)]
+    fn head(&self) -> Result<usize, QueueError> {
+        let word = self
+            .memory
+            .word32(queue::HEAD_AT)
+            .ok_or(QueueError::Closed)?;
+        let head = word.load(Acquire) as usize;
+        match head < self.capacity && head.is_multiple_of(ALIGN) {
+            true => Ok(head),
+            false => Err(QueueError::Corrupt),
+        }
+    }
+
+    #[inline(always)]
+    fn entry(&self, position: usize) -> Result<Option<Shared<'a>>, QueueError> {
+        let record = RECORDS_AT + position;
+        let word = self
+            .memory
+            .word32(record)
+            .ok_or(QueueError::Closed)?
+            .load(Acquire);
+        if word == 0 {
+            return Ok(None);
+        }
+        let length = (word ^ READY) as usize;
+        match self.memory.range(record + RECORD_HEADER, length) {
+            Some(entry) if length <= MAX_DATA => Ok(Some(entry)),
+            _ => Err(QueueError::Corrupt),
+        }
+    }
+
+    #[inline(always)]
+    fn after(&self, position: usize, length: usize) -> usize {
+        let next = position + record_size(length);
+        if next < self.capacity { next } else { 0 }
+    }
+}
+
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct Producer<'a> {
+    ring: Ring<'a>,
+    tail: usize,
+    /// The consumer's position when it was last read; it is read again only when this looks full.
+    head: usize,
+}
+
+impl<'a> Producer<'a> {
+    /// Carries on after whatever entries the queue already holds.
+    pub fn resume(ring: Ring<'a>) -> Result<Self, QueueError> {
+        let head = ring.head()?;
+        let mut tail = head;
+        for _ in 0..ring.capacity / ALIGN {
+            match ring.entry(tail)? {
+                Some(entry) => tail = ring.after(tail, entry.len()),
+                None => return Ok(Self { ring, tail, head }),
+            }
+        }
+        Err(QueueError::Corrupt)
+    }
+
+    #[inline(always)]
+    pub fn ring(&self) -> &Ring<'a> {
+        &self.ring
+    }
+
+    /// Succeeds if an entry of `length` bytes can be pushed now.
+    #[inline(always)]
+    pub fn check_room(&mut self, length: usize) -> Result<(), QueueError> {
+        if length > MAX_DATA {
+            return Err(QueueError::TooBig);
+        }
+        if !self.fits(length) {
+            self.head = self.ring.head()?;
+            if !self.fits(length) {
+                return Err(QueueError::Full);
+            }
+        }
+        Ok(())
+    }
+
+    /// The tail may never catch up with the head, since equal positions mean empty.
+    #[inline(always)]
+    fn fits(&self, length: usize) -> bool {
+        let end = self.tail + record_size(length);
+        match self.head > self.tail {
+            true => end < self.head,
+            false => end < self.ring.capacity || self.head > 0,
+        }
+    }
+
+    /// Pushes an entry of `length` bytes, which `fill` writes in place.
+    #[inline(always)]
+    pub fn push(&mut self, length: usize, fill: impl FnOnce(Shared<'_>)) -> Result<(), QueueError> {
+        self.check_room(length)?;
+        let next = self.ring.after(self.tail, length);
+        let memory = self.ring.memory;
+        let record = RECORDS_AT + self.tail;
+        let (Some(word), Some(entry), Some(next_word)) = (
+            memory.word32(record),
+            memory.range(record + RECORD_HEADER, length),
+            memory.word32(RECORDS_AT + next),
+        ) else {
+            return Err(QueueError::Closed);
+        };
+        next_word.store(0, Relaxed);
+        fill(entry);
+        word.store(READY | length as u32, Release);
+        self.tail = next;
+        Ok(())
+    }
+}
+
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct Consumer<'a> {
+    ring: Ring<'a>,
+    head: usize,
+}
+
+impl<'a> Consumer<'a> {
+    /// Carries on from the last [`Consumer::release`].
+    pub fn resume(ring: Ring<'a>) -> Result<Self, QueueError> {
+        Ok(Self {
+            ring,
+            head: ring.head()?,
+        })
+    }
+
+    #[inline(always)]
+    pub fn ring(&self) -> &Ring<'a> {
+        &self.ring
+    }
+
+    /// The oldest entry, if there is one.
+    #[inline(always)]
+    pub fn peek(&self) -> Result<Option<Shared<'a>>, QueueError> {
+        self.ring.entry(self.head)
+    }
+
+    /// Steps past the entry that [`Consumer::peek`] returned.
+    #[inline(always)]
+    pub fn advance(&mut self, entry: Shared<'_>) {
+        self.head = self.ring.after(self.head, entry.len());
+    }
+
+    /// Asks for the cache line that lies `ahead` bytes past the oldest entry.
+    #[inline(always)]
+    pub fn prefetch(&self, ahead: usize) {
+        self.ring.memory.prefetch(RECORDS_AT + self.head + ahead);
+    }
+
+    /// Gives the room of the entries stepped past back to the producer.
+    #[inline(always)]
+    pub fn release(&self) {
+        if let Some(word) = self.ring.memory.word32(queue::HEAD_AT) {
+            word.store(self.head as u32, Release);
+        }
+    }
+}

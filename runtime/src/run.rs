@@ -1,0 +1,76 @@
+//! One run of one handler.
+
+use core::mem::offset_of;
+
+use weft_abi::Plain;
+use weft_abi::handler::{Context, region};
+
+use crate::{Lane, Outbox, Shared, Slot};
+
+/// Why a handler was stopped.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    None = 0,
+    /// An access outside its memory, or a bad argument to a helper.
+    Access = 1,
+    NoFuel = 2,
+}
+
+/// Everything that a handler and its helpers can reach. In a joint image it dissolves into
+/// registers.
+#[repr(C)]
+pub struct Run<'r, 'a> {
+    pub context: Context,
+    /// The packet or queue entry.
+    pub data: Shared<'r>,
+    /// The handler's pointer to the first byte of `data`.
+    pub data_start: u64,
+    pub fuel: i64,
+    pub fault: Fault,
+    /// The [`crate::Frame`] flags of a packet.
+    pub frame_flags: u8,
+    pub slot: &'r mut Slot<'a>,
+    pub lane: &'r mut Lane<'a>,
+    pub outbox: &'r mut Outbox,
+}
+
+impl<'r, 'a> Run<'r, 'a> {
+    /// Where compiled code finds the address of `data`, and its length.
+    pub const DATA_AT: [usize; 2] = [offset_of!(Self, data), offset_of!(Self, data) + 8];
+
+    #[inline(always)]
+    pub fn new(
+        lane: &'r mut Lane<'a>,
+        slot: &'r mut Slot<'a>,
+        outbox: &'r mut Outbox,
+        data: Shared<'r>,
+    ) -> Self {
+        let data_start = region::pointer(region::DATA, region::DATA_START);
+        let context = Context {
+            data: data_start,
+            data_end: data_start + data.len() as u16 as u64,
+            now: lane.now,
+            lane: lane.index,
+            mtu: lane.mtu,
+            room: outbox.room() as u32,
+            ..Context::zeroed()
+        };
+        // Saying that the length is short lets LLVM drop checks that the handler has made itself.
+        let data = data
+            .range(0, data.len() as u16 as usize)
+            .unwrap_or_default();
+        let (fuel, fault) = (lane.fuel, Fault::None);
+        Self {
+            context,
+            data,
+            data_start,
+            fuel,
+            fault,
+            frame_flags: 0,
+            slot,
+            lane,
+            outbox,
+        }
+    }
+}

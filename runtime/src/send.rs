@@ -1,0 +1,143 @@
+//! `weft_send`: cuts a payload into packets, each behind a copy of the tenant's header.
+
+use weft_abi::handler::errno::{EFAULT, EINVAL, EMSGSIZE, ENOBUFS, EPERM};
+use weft_abi::handler::{
+    MAX_HEADER, SEND_CHECKSUM, SEND_FROM_DATA, SEND_LENGTH, SEND_SEQUENCE, Send,
+    is_provider_protocol,
+};
+use weft_abi::{Counter, Plain};
+
+use crate::map::Errno;
+use crate::packet::Ip;
+use crate::wire::NETWORK_AT;
+use crate::{Buffer, Frame, Run, Shared};
+
+const DEFAULT_TTL: u8 = 64;
+const KNOWN_FLAGS: u8 = SEND_CHECKSUM | SEND_LENGTH | SEND_SEQUENCE | SEND_FROM_DATA;
+
+/// Returns the number of packets sent.
+#[inline(always)]
+pub fn send(run: &mut Run<'_, '_>, send: &Send, header: Shared<'_>) -> Result<u64, Errno> {
+    if !fields_fit(send, header.len()) {
+        return Err(EINVAL);
+    }
+    let source = run.lane.source_for(send.local, send.remote);
+    let Some(source) = source.filter(|_| !is_provider_protocol(send.protocol)) else {
+        run.lane.counters.add(Counter::DropForbidden, 1);
+        return Err(EPERM);
+    };
+    let ttl = if send.ttl == 0 { DEFAULT_TTL } else { send.ttl };
+    let ip = Ip {
+        source,
+        destination: send.remote,
+        protocol: send.protocol,
+        tos: send.tos,
+        ttl,
+    };
+
+    let [first, second] = send.payload;
+    let origin = if send.flags & SEND_FROM_DATA != 0 {
+        run.data
+    } else {
+        run.lane.arena
+    };
+    let first = origin
+        .range(first.offset as usize, first.length as usize)
+        .ok_or(EFAULT)?;
+    let second = run
+        .lane
+        .arena
+        .range(second.offset as usize, second.length as usize);
+    let payload = [first, second.ok_or(EFAULT)?];
+
+    let total = payload[0].len() + payload[1].len();
+    let (segment, count) = match usize::from(send.segment) {
+        segment if segment > 0 && segment < total => (segment, total.div_ceil(segment)),
+        _ => (total, 1),
+    };
+    let headers = ip.size() + header.len();
+    if headers + segment > (run.lane.mtu as usize).min(Buffer::FRAME - NETWORK_AT) {
+        run.lane.counters.add(Counter::DropTooBig, 1);
+        return Err(EMSGSIZE);
+    }
+    if count > run.outbox.room() {
+        return Err(ENOBUFS);
+    }
+    for index in 0..count {
+        let offset = index * segment;
+        let length = segment.min(total - offset);
+        let buffer = run.outbox.take().ok_or(ENOBUFS)?;
+        let mut frame = Frame::new(buffer, NETWORK_AT + headers + length);
+        frame.set_ip(&ip);
+        if let Some(transport) = frame.share().skip(NETWORK_AT + ip.size()) {
+            transport.copy_from(0, header);
+            gather(
+                transport.skip(header.len()).unwrap_or_default(),
+                payload,
+                offset,
+            );
+        }
+        adjust_header(&mut frame, send, offset, index + 1 == count);
+        run.outbox.send(frame);
+    }
+    run.lane.counters.add(Counter::Sent, count as u64);
+    Ok(count as u64)
+}
+
+/// True if the request is one that this version knows, and names only bytes of the header.
+#[inline(always)]
+fn fields_fit(send: &Send, header: usize) -> bool {
+    let fits = |flag: u8, at: u8, size| send.flags & flag == 0 || usize::from(at) + size <= header;
+    header <= MAX_HEADER
+        && send.flags & !KNOWN_FLAGS == 0
+        && send.reserved == [0; 5]
+        && fits(SEND_CHECKSUM, send.checksum_at, 2)
+        && (send.flags & SEND_CHECKSUM == 0 || send.checksum_at.is_multiple_of(2))
+        && fits(SEND_LENGTH, send.length_at, 2)
+        && fits(SEND_SEQUENCE, send.sequence_at, 4)
+        && (send.last_mask == 0 || usize::from(send.last_at) < header)
+}
+
+/// Fills `target` from the two ranges, taken as one, starting `offset` bytes in.
+#[inline(always)]
+fn gather(target: Shared<'_>, [first, second]: [Shared<'_>; 2], offset: usize) -> Option<()> {
+    let from_first = first.len().saturating_sub(offset).min(target.len());
+    if from_first > 0 {
+        target.copy_from(0, first.range(offset, from_first)?)?;
+    }
+    if !second.is_empty() {
+        let rest = second.range(
+            offset.saturating_sub(first.len()),
+            target.len() - from_first,
+        )?;
+        target.copy_from(from_first, rest)?;
+    }
+    Some(())
+}
+
+/// Makes the header fit the packet whose payload starts `offset` bytes in.
+#[inline(always)]
+fn adjust_header(frame: &mut Frame, send: &Send, offset: usize, last: bool) -> Option<()> {
+    if send.flags & SEND_CHECKSUM != 0 {
+        frame.flags |= Frame::NO_CHECKSUM;
+        frame.checksum_at = send.checksum_at;
+    }
+    let at = usize::from(frame.transport_at);
+    let transport = frame.bytes_mut().get_mut(at..)?;
+    if send.flags & SEND_LENGTH != 0 {
+        (transport.len() as u16)
+            .to_be()
+            .write(transport, send.length_at.into())?;
+    }
+    if send.flags & SEND_SEQUENCE != 0 {
+        let sequence = u32::from_be(u32::read(transport, send.sequence_at.into())?);
+        sequence
+            .wrapping_add(offset as u32)
+            .to_be()
+            .write(transport, send.sequence_at.into())?;
+    }
+    if !last && send.last_mask != 0 {
+        *transport.get_mut(usize::from(send.last_at))? &= !send.last_mask;
+    }
+    Some(())
+}

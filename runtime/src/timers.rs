@@ -1,0 +1,166 @@
+//! Keyed timers. The deadlines live in the arena; the host only keeps an index of them.
+//!
+//! The index is a binary heap, and lazy: moving a deadline later, or clearing it, costs one store.
+//! The heap finds out when the old deadline comes.
+#![allow(unsafe_code)]
+
+use core::ptr::NonNull;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::Shared;
+
+/// The index's memory for one timer: place `i` of the heap, and the place of key `i`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TimerCell {
+    due: u64,
+    key: u32,
+    /// One more than the key's place in the heap, or zero if it is not there.
+    place: u32,
+}
+
+#[repr(C)]
+#[derive(Debug)]
+pub struct Timers<'a> {
+    deadlines: Shared<'a>,
+    cells: NonNull<TimerCell>,
+    count: usize,
+    armed: usize,
+}
+
+// SAFETY: the cells belong to this value alone.
+unsafe impl Send for Timers<'_> {}
+
+impl Default for Timers<'_> {
+    fn default() -> Self {
+        Self::resume(Shared::default(), &mut [])
+    }
+}
+
+impl<'a> Timers<'a> {
+    /// Indexes the deadlines that the arena holds, one for each of `cells`.
+    pub fn resume(deadlines: Shared<'a>, cells: &'a mut [TimerCell]) -> Self {
+        cells.fill(TimerCell::default());
+        let count = cells.len();
+        let mut timers = Self {
+            deadlines,
+            cells: NonNull::from(cells).cast(),
+            count,
+            armed: 0,
+        };
+        for key in 0..count as u32 {
+            timers.index(
+                key,
+                timers
+                    .deadline(key)
+                    .map_or(0, |deadline| deadline.load(Relaxed)),
+            );
+        }
+        timers
+    }
+
+    /// No timer is due before this.
+    #[inline(always)]
+    pub fn next_due(&mut self) -> Option<u64> {
+        let armed = self.armed > 0;
+        self.cells().first().filter(|_| armed).map(|cell| cell.due)
+    }
+
+    #[inline(always)]
+    pub fn set(&mut self, key: u32, due: u64) -> Option<()> {
+        self.deadline(key)?.store(due, Relaxed);
+        self.index(key, due)
+    }
+
+    /// Takes the earliest timer off the index, and returns its key if it really is due.
+    /// It stays armed in the arena until [`Timers::finish`], so a crash fires it again.
+    pub fn pop(&mut self, now: u64) -> Option<u32> {
+        self.armed = self.armed.checked_sub(1)?;
+        let armed = self.armed;
+        let (key, last) = (self.cells().first()?.key, *self.cells().get(armed)?);
+        self.sift_down(last.key, last.due)?;
+        self.cells().get_mut(key as usize)?.place = 0;
+        let due = self.deadline(key)?.load(Relaxed);
+        if due > now {
+            self.index(key, due);
+        }
+        (1..=now).contains(&due).then_some(key)
+    }
+
+    /// Disarms a timer that has fired, unless its handler armed it again.
+    pub fn finish(&mut self, key: u32) -> Option<()> {
+        if self.cells().get(key as usize)?.place == 0 {
+            self.deadline(key)?.store(0, Relaxed);
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn cells(&mut self) -> &mut [TimerCell] {
+        // SAFETY: `resume` borrowed exactly these cells for `'a`.
+        unsafe { NonNull::slice_from_raw_parts(self.cells, self.count).as_mut() }
+    }
+
+    #[inline(always)]
+    fn deadline(&self, key: u32) -> Option<&'a AtomicU64> {
+        self.deadlines
+            .word64(8 * key as usize)
+            .filter(|_| (key as usize) < self.count)
+    }
+
+    #[inline(always)]
+    fn index(&mut self, key: u32, due: u64) -> Option<()> {
+        if due == 0 {
+            return Some(());
+        }
+        let place = match (self.cells().get(key as usize)?.place as usize).checked_sub(1) {
+            Some(place) if self.cells().get(place)?.due <= due => return Some(()),
+            Some(place) => place,
+            None => {
+                self.armed += 1;
+                self.armed - 1
+            }
+        };
+        self.sift_up(place, key, due)
+    }
+
+    fn put(&mut self, place: usize, key: u32, due: u64) -> Option<()> {
+        let cell = self.cells().get_mut(place)?;
+        (cell.key, cell.due) = (key, due);
+        self.cells().get_mut(key as usize)?.place = place as u32 + 1;
+        Some(())
+    }
+
+    fn sift_up(&mut self, mut place: usize, key: u32, due: u64) -> Option<()> {
+        while place > 0 {
+            let parent = *self.cells().get((place - 1) / 2)?;
+            if parent.due <= due {
+                break;
+            }
+            self.put(place, parent.key, parent.due)?;
+            place = (place - 1) / 2;
+        }
+        self.put(place, key, due)
+    }
+
+    fn sift_down(&mut self, key: u32, due: u64) -> Option<()> {
+        let mut place = 0;
+        loop {
+            let (left, right) = (2 * place + 1, 2 * place + 2);
+            let armed = self.armed;
+            let heap = self.cells().get(..armed)?;
+            let (at, child) = match (heap.get(left), heap.get(right)) {
+                (Some(first), Some(second)) if second.due < first.due => (right, *second),
+                (Some(first), _) => (left, *first),
+                _ => break,
+            };
+            if due <= child.due {
+                break;
+            }
+            self.put(place, child.key, child.due)?;
+            place = at;
+        }
+        self.put(place, key, due)
+    }
+}

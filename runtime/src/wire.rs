@@ -1,0 +1,73 @@
+//! The headers that the provider owns. Integers are kept as big-endian bytes.
+
+use weft_abi::layout;
+
+pub type Mac = [u8; 6];
+
+pub const ETHERTYPE_IPV4: [u8; 2] = [0x08, 0x00];
+pub const ETHERTYPE_ARP: [u8; 2] = [0x08, 0x06];
+pub const ETHERTYPE_IPV6: [u8; 2] = [0x86, 0xdd];
+
+pub const PROTOCOL_ICMP: u8 = 1;
+pub const PROTOCOL_ICMPV6: u8 = 58;
+
+pub const IPV4_DONT_FRAGMENT: u16 = 0x4000;
+/// The more-fragments flag and the fragment offset.
+pub const IPV4_FRAGMENT_BITS: u16 = 0x3fff;
+
+/// Where the network header starts.
+pub const NETWORK_AT: usize = size_of::<Ethernet>();
+
+layout! {
+    pub struct Ethernet {
+        destination: Mac,
+        source: Mac,
+        ethertype: [u8; 2],
+    }
+
+    pub struct Ipv4 {
+        version_and_words: u8,
+        tos: u8,
+        length: [u8; 2],
+        id: [u8; 2],
+        fragment: [u8; 2],
+        ttl: u8,
+        protocol: u8,
+        checksum: [u8; 2],
+        source: [u8; 4],
+        destination: [u8; 4],
+    }
+
+    pub struct Ipv6 {
+        version_class_and_label: [u8; 4],
+        payload_length: [u8; 2],
+        next_header: u8,
+        hop_limit: u8,
+        source: [u8; 16],
+        destination: [u8; 16],
+    }
+
+    /// The start of a transport header, for every protocol that tenants claim.
+    pub struct Ports {
+        source: [u8; 2],
+        destination: [u8; 2],
+    }
+
+    /// The start of an ICMP or ICMPv6 message.
+    pub struct Icmp {
+        kind: u8,
+        code: u8,
+        checksum: [u8; 2],
+        rest: [u8; 4],
+    }
+
+    pub struct Arp {
+        /// The hardware and protocol types, and their lengths.
+        format: [u8; 6],
+        operation: [u8; 2],
+        sender_mac: Mac,
+        sender: [u8; 4],
+        target_mac: Mac,
+        target: [u8; 4],
+    }
+}

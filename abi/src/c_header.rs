@@ -3,7 +3,7 @@
 use core::fmt::{Result, Write};
 
 use crate::handler::{self, Context, Range, Send};
-use crate::helper::{Argument, HELPERS, Helper, Returns};
+use crate::helper::{Argument, Callers, HELPERS, Helper, Returns};
 use crate::{Address, CType, HANDLER_VERSION, map};
 
 pub(crate) type Constant = (&'static str, u64, &'static [&'static str]);
@@ -30,9 +30,7 @@ pub fn write(out: &mut impl Write) -> Result {
     structure::<Context>(out)?;
     structure::<Range>(out)?;
     structure::<Send>(out)?;
-    HELPERS
-        .iter()
-        .try_for_each(|helper| declaration(out, helper))
+    HELPERS.iter().filter(|helper| helper.callers != Callers::Functions).try_for_each(|helper| declaration(out, helper))
 }
 
 fn comment(out: &mut impl Write, indent: &str, lines: &[&str]) -> Result {
@@ -59,8 +57,8 @@ fn declaration(out: &mut impl Write, helper: &Helper) -> Result {
     writeln!(out)?;
     comment(out, "", &[helper.doc])?;
     let returns = match helper.returns {
-        Returns::Number => "long",
-        Returns::Value => "void *",
+        Returns::Number | Returns::Moved => "long",
+        Returns::Value | Returns::Record => "void *",
     };
     write!(
         out,
@@ -69,8 +67,8 @@ fn declaration(out: &mut impl Write, helper: &Helper) -> Result {
     )?;
     for (kind, name) in helper.arguments {
         let c_type = match kind {
-            Argument::Number => "__u64 ",
-            Argument::Map | Argument::Output => "void *",
+            Argument::Number | Argument::Optional => "__u64 ",
+            Argument::Map(_) | Argument::Context | Argument::Output | Argument::Record => "void *",
             Argument::Key | Argument::Value | Argument::Input => "const void *",
             Argument::Send => "const struct weft_send *",
         };

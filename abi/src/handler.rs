@@ -121,6 +121,8 @@ pub mod errno {
         EPERM: i64 = 1;
         ENOENT: i64 = 2;
         E2BIG: i64 = 7;
+        EAGAIN: i64 = 11;
+        EACCES: i64 = 13;
         EFAULT: i64 = 14;
         EEXIST: i64 = 17;
         EINVAL: i64 = 22;

@@ -1,10 +1,24 @@
-//! The functions that a handler may call. Admission, the compiler and the C header all read this.
+//! The functions that a program may call. Admission, the compiler and the C header all read this.
+
+use crate::map::MapKind;
+
+/// The most bytes behind an [`Argument::Input`] or an [`Argument::Output`].
+pub const MAX_BYTES: u64 = 1 << 16;
+/// Inputs and outputs add one instruction to the cost for this many bytes.
+pub const BYTES_PER_INSTRUCTION: u64 = 8;
+/// The first number that a provider may give to a helper of its own.
+pub const FIRST_PROVIDER_HELPER: u32 = 0x1_0000;
 
 /// What a helper takes in one register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Argument {
     Number,
-    Map,
+    /// A number that the caller may leave unset.
+    Optional,
+    Context,
+    /// A map of one of these kinds.
+    Map(&'static [MapKind]),
     /// Points to a key of the map in the first argument.
     Key,
     /// Points to a value of the map in the first argument.
@@ -15,14 +29,29 @@ pub enum Argument {
     Output,
     /// Points to a [`crate::handler::Send`].
     Send,
+    /// Points to a record that was reserved in a ring buffer.
+    Record,
 }
 
 /// What a helper returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Returns {
     Number,
     /// A pointer to a value of the map in the first argument, or null.
     Value,
+    /// A pointer to as many bytes of a ring buffer as the second argument asks for, or null.
+    Record,
+    /// A number; and the packet may have moved, so pointers into it must be loaded again.
+    Moved,
+}
+
+/// Which programs may call a helper.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Callers {
+    All,
+    Protocols,
+    Functions,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -31,43 +60,105 @@ pub struct Helper {
     pub name: &'static str,
     pub arguments: &'static [(Argument, &'static str)],
     pub returns: Returns,
+    pub callers: Callers,
     /// What a call adds to the cost bound, in instructions.
     pub cost: u32,
     pub doc: &'static str,
 }
 
 macro_rules! helpers {
-    ($(
+    ($($callers:ident {$(
         #[doc = $doc:literal]
-        $number:literal $name:ident($($argument:ident: $kind:ident),*) -> $returns:ident, $cost:literal;
-    )*) => {
-        pub const HELPERS: &[Helper] = &[$(Helper {
+        $number:literal $name:ident($($argument:ident: $kind:ident $(($maps:ident))?),*)
+            -> $returns:ident, $cost:literal;
+    )*})*) => {
+        pub const HELPERS: &[Helper] = &[$($(Helper {
             number: $number,
             name: stringify!($name),
-            arguments: &[$((Argument::$kind, stringify!($argument))),*],
+            arguments: &[$((Argument::$kind $(($maps))?, stringify!($argument))),*],
             returns: Returns::$returns,
+            callers: Callers::$callers,
             cost: $cost,
             doc: $doc,
-        }),*];
+        },)*)*];
     };
 }
 
 pub const MAP_UPDATE: u32 = 2;
 pub const MAP_DELETE: u32 = 3;
+pub const TAIL_CALL: u32 = 12;
+/// `bpf_loop` is no call: admission turns it into a loop around its callback.
+pub const LOOP: u32 = 181;
+
+use MapKind::{
+    Array, DeviceHash, Devices, Hash, LaneArray, LaneHash, LaneLruHash, LruHash, Prefix,
+};
+const WRITABLE: &[MapKind] = &[Hash, Array, LaneHash, LaneArray, LruHash, LaneLruHash, Prefix];
+const READABLE: &[MapKind] =
+    &[Hash, Array, LaneHash, LaneArray, LruHash, LaneLruHash, Prefix, Devices, DeviceHash];
+const DEVICES: &[MapKind] = &[Devices, DeviceHash];
+const PROGRAMS: &[MapKind] = &[MapKind::Programs];
+const EVENTS: &[MapKind] = &[MapKind::Events];
+const RING: &[MapKind] = &[MapKind::Ring];
 
 helpers! {
+  All {
     /// Returns a pointer to the key's value, or null.
-    1 bpf_map_lookup_elem(map: Map, key: Key) -> Value, 30;
+    1 bpf_map_lookup_elem(map: Map(READABLE), key: Key) -> Value, 30;
     /// Sets the key's value. `flags` is `BPF_ANY`, `BPF_NOEXIST` or `BPF_EXIST`.
-    2 bpf_map_update_elem(map: Map, key: Key, value: Value, flags: Number) -> Number, 60;
+    2 bpf_map_update_elem(map: Map(WRITABLE), key: Key, value: Value, flags: Number) -> Number, 60;
     /// Removes the key.
-    3 bpf_map_delete_elem(map: Map, key: Key) -> Number, 40;
+    3 bpf_map_delete_elem(map: Map(WRITABLE), key: Key) -> Number, 40;
     /// Returns the tenant's clock, in nanoseconds.
     5 bpf_ktime_get_ns() -> Number, 1;
+    /// Writes a line to the backend's log, at a limited rate.
+    6 bpf_trace_printk(format: Input, length: Number, a: Optional, b: Optional, c: Optional) -> Number, 50;
     /// Returns 32 pseudo-random bits.
     7 bpf_get_prandom_u32() -> Number, 5;
     /// Returns the lane.
     8 bpf_get_smp_processor_id() -> Number, 1;
+    /// Returns `seed` plus the Internet checksum's sum over `to`, less that over `from`.
+    28 bpf_csum_diff(from: Input, from_length: Number, to: Input, to_length: Number, seed: Number) -> Number, 15;
+    /// Returns the tenant's clock, in nanoseconds.
+    125 bpf_ktime_get_boot_ns() -> Number, 1;
+    /// Adds a record to a ring buffer.
+    130 bpf_ringbuf_output(ring: Map(RING), data: Input, length: Number, flags: Number) -> Number, 40;
+    /// Returns room for a record of a constant length, or null.
+    131 bpf_ringbuf_reserve(ring: Map(RING), length: Number, flags: Number) -> Record, 30;
+    /// Hands a reserved record to the reader.
+    132 bpf_ringbuf_submit(record: Record, flags: Number) -> Number, 10;
+    /// Gives a reserved record up.
+    133 bpf_ringbuf_discard(record: Record, flags: Number) -> Number, 10;
+    /// Returns a ring buffer's unread bytes (0), size (1), or reader's (2) or writer's (3) position.
+    134 bpf_ringbuf_query(ring: Map(RING), what: Number) -> Number, 10;
+    /// Returns the tenant's clock, in nanoseconds.
+    160 bpf_ktime_get_coarse_ns() -> Number, 1;
+    /// Like `bpf_trace_printk`, with up to twelve 64-bit values in an array.
+    177 bpf_trace_vprintk(format: Input, length: Number, values: Input, values_length: Number) -> Number, 50;
+  }
+  Functions {
+    /// Carries on in another function of the same object. Returns only if there is none.
+    12 bpf_tail_call(context: Context, map: Map(PROGRAMS), index: Number) -> Number, 10;
+    /// Names the device that `XDP_REDIRECT` sends the packet to.
+    23 bpf_redirect(device: Number, flags: Number) -> Number, 2;
+    /// Adds a sample, and optionally the start of the packet, to the lane's buffer.
+    25 bpf_perf_event_output(context: Context, map: Map(EVENTS), flags: Number, data: Input, length: Number) -> Number, 200;
+    /// Moves the start of the packet.
+    44 bpf_xdp_adjust_head(context: Context, delta: Number) -> Moved, 40;
+    /// Like `bpf_redirect`, with the device from a map.
+    51 bpf_redirect_map(map: Map(DEVICES), key: Number, flags: Number) -> Number, 30;
+    /// Moves the start of the metadata in front of the packet.
+    54 bpf_xdp_adjust_meta(context: Context, delta: Number) -> Moved, 30;
+    /// Moves the end of the packet.
+    65 bpf_xdp_adjust_tail(context: Context, delta: Number) -> Moved, 100;
+    /// Returns the packet's length.
+    188 bpf_xdp_get_buff_len(context: Context) -> Number, 1;
+    /// Copies from the packet.
+    189 bpf_xdp_load_bytes(context: Context, offset: Number, to: Output, length: Number) -> Number, 10;
+    /// Copies to the packet.
+    190 bpf_xdp_store_bytes(context: Context, offset: Number, from: Input, length: Number) -> Number, 10;
+  }
+  Protocols {
     /// Sends all of the packets or none, and returns how many.
     0x5700 weft_send(send: Send, header: Input, header_length: Number) -> Number, 300;
     /// Pushes one entry to the guest: the header, then a range of the event's data.
@@ -79,15 +170,12 @@ helpers! {
     /// Returns 1 if the packet's transport checksum, whose field is at `offset`, is right.
     0x5704 weft_checksum_ok(offset: Number) -> Number, 300;
     /// Copies from the event's data.
-    0x5705 weft_data_read(offset: Number, to: Output, length: Number) -> Number, 100;
+    0x5705 weft_data_read(offset: Number, to: Output, length: Number) -> Number, 20;
     /// Copies from the arena.
-    0x5706 weft_arena_read(offset: Number, to: Output, length: Number) -> Number, 100;
+    0x5706 weft_arena_read(offset: Number, to: Output, length: Number) -> Number, 20;
     /// Copies to the arena.
-    0x5707 weft_arena_write(offset: Number, from: Input, length: Number) -> Number, 100;
+    0x5707 weft_arena_write(offset: Number, from: Input, length: Number) -> Number, 20;
     /// Copies from the event's data to the arena.
     0x5708 weft_arena_store(offset: Number, data_offset: Number, length: Number) -> Number, 100;
-}
-
-pub fn by_number(number: u32) -> Option<&'static Helper> {
-    HELPERS.iter().find(|helper| helper.number == number)
+  }
 }

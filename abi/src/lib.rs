@@ -11,6 +11,7 @@ mod address;
 pub mod c_header;
 pub mod control;
 mod counter;
+pub mod function;
 pub mod handler;
 pub mod helper;
 pub mod map;

@@ -10,11 +10,18 @@ numbered! {
     MapKind: u32 {
         Hash = 1,
         Array = 2,
+        /// Each value is a function's place in its object, plus one.
+        Programs = 3,
+        /// A perf event array, kept as one ring buffer for each lane.
+        Events = 4,
         LaneHash = 5,
         LaneArray = 6,
         LruHash = 9,
         LaneLruHash = 10,
         Prefix = 11,
+        Devices = 14,
+        DeviceHash = 25,
+        Ring = 27,
         Timers = 0x5700,
         /// A `.rodata` section. It is part of the program, and takes no room in the arena.
         Constants = 0x5701,
@@ -31,6 +38,10 @@ pub const MAX_PREFIX: usize = 32;
 pub const MAX_CHAIN: u32 = 32;
 /// Maps, and each lane's copy of one, start at a multiple of this.
 pub const ALIGN: u64 = 64;
+/// The most bytes in one copy of a map.
+pub const MAX_BYTES: u64 = 1 << 30;
+/// Set in [`RecordHeader::length`] if the reader is to skip the record.
+pub const DISCARDED: u32 = 1 << 30;
 
 layout! {
     pub struct MapShape {
@@ -62,6 +73,23 @@ layout! {
         /// 0 free, 1 in use, 2 in use and looked up lately.
         state: u32,
     }
+
+    /// The start of a ring buffer, whose `max_entries` is its size in bytes, a power of two.
+    /// Positions count bytes for ever. A record starts within that size, and may run past it.
+    pub struct RingHeader {
+        read: u64,
+        reader_padding: [u64; 15],
+        /// The records before this position are complete.
+        written: u64,
+        reserved: u64,
+        writer_padding: [u64; 14],
+    }
+
+    /// The start of a ring buffer's record. Its bytes follow, padded to 8.
+    pub struct RecordHeader {
+        length: u32,
+        reserved: u32,
+    }
 }
 
 impl MapShape {
@@ -74,7 +102,7 @@ impl MapShape {
     pub const fn is_table(&self) -> bool {
         matches!(
             self.kind(),
-            Some(MapKind::Hash | MapKind::LaneHash | MapKind::Prefix)
+            Some(MapKind::Hash | MapKind::LaneHash | MapKind::Prefix | MapKind::DeviceHash)
         ) || self.is_lru()
     }
 
@@ -83,12 +111,25 @@ impl MapShape {
         matches!(self.kind(), Some(MapKind::LruHash | MapKind::LaneLruHash))
     }
 
+    #[inline(always)]
+    pub const fn is_ring(&self) -> bool {
+        matches!(self.kind(), Some(MapKind::Ring | MapKind::Events))
+    }
+
+    /// The most bytes in a ring buffer's record.
+    #[inline(always)]
+    pub const fn max_record(&self) -> usize {
+        match self.max_entries as usize {
+            size @ ..MAX_VALUE => size,
+            _ => MAX_VALUE,
+        }
+    }
+
     pub const fn is_per_lane(&self) -> bool {
         use MapKind::{LaneArray, LaneHash, LaneLruHash, Timers};
         matches!(
             self.kind(),
-            Some(LaneHash | LaneArray | LaneLruHash | Timers)
-        )
+            Some(LaneHash | LaneArray | LaneLruHash | Timers)) || self.is_ring()
     }
 
     #[inline(always)]
@@ -122,6 +163,10 @@ impl MapShape {
     /// The size of one copy of the map.
     #[inline(always)]
     pub const fn bytes(&self) -> u64 {
+        if self.is_ring() {
+            let fixed = size_of::<RingHeader>() + self.max_record();
+            return pad(fixed as u64 + self.max_entries as u64, ALIGN);
+        }
         let entries = self.entry_size().saturating_mul(self.max_entries as u64);
         entries.saturating_add(self.entries_at() + ALIGN - 1) & !(ALIGN - 1)
     }

@@ -1,18 +1,19 @@
 //! The burst loop: turns packets, queue entries and timers into runs of a program's handlers.
-#![cfg_attr(not(weft_bitcode), allow(dead_code, reason = "only images call it"))]
 
 use weft_abi::Counter;
+use weft_abi::function::Verdict;
 use weft_abi::handler::{AGAIN, DONE, DROP, Event};
 
 use crate::queue::Consumer;
-use crate::{Fault, Frame, Lane, Outbox, Run, Shared, Slot};
+use crate::{Fault, Frame, Lane, Outbox, Packet, Run, Shared, Slot};
 
 /// The most queue entries, or timers, that one burst takes.
 const BURST: usize = 64;
 /// How far ahead of a queue's oldest entry to fetch, once it is known to hold more than one.
 const PREFETCH: usize = 512;
 
-pub struct Burst<'b, 'a, H> {
+#[cfg_attr(not(weft_bitcode), expect(dead_code, reason = "only images run handlers"))]
+pub(crate) struct Burst<'b, 'a, H> {
     pub lane: &'b mut Lane<'a>,
     pub slot: &'b mut Slot<'a>,
     pub outbox: &'b mut Outbox,
@@ -20,6 +21,7 @@ pub struct Burst<'b, 'a, H> {
     pub handlers: H,
 }
 
+#[cfg_attr(not(weft_bitcode), expect(dead_code, reason = "only images run handlers"))]
 impl<H: Fn(Event, &mut Run<'_, '_>) -> u64> Burst<'_, '_, H> {
     /// Returns `DONE`, `DROP` or `AGAIN`, having counted any drop.
     #[inline(always)]
@@ -136,5 +138,32 @@ impl<H: Fn(Event, &mut Run<'_, '_>) -> u64> Burst<'_, '_, H> {
         if self.run(Event::Flush, Shared::default(), |_| ()) == AGAIN {
             self.slot.deferred = true;
         }
+    }
+}
+
+/// Runs `function` on each packet, and notes its verdict there.
+#[inline(always)]
+pub fn filter<'a>(
+    lane: &mut Lane<'a>,
+    slot: &mut Slot<'a>,
+    outbox: &mut Outbox,
+    packets: &mut [Packet<'_>],
+    mut function: impl FnMut(&mut Run<'_, 'a>) -> u64,
+) {
+    for packet in packets {
+        let (data, window) = packet.open(lane.index);
+        let mut run = Run::new(lane, slot, outbox, data);
+        run.window = window;
+        let verdict = function(&mut run) as u32;
+        let reason = match run.fault {
+            Fault::None => {
+                packet.close(&run.window, verdict);
+                continue;
+            }
+            Fault::Access => Counter::DropFault,
+            Fault::NoFuel => Counter::DropNoFuel,
+        };
+        packet.close(&run.window, Verdict::Aborted as u32);
+        lane.counters.add(reason, 1);
     }
 }

@@ -2,6 +2,8 @@
 
 use weft_abi::Address;
 
+use crate::Shared;
+
 /// A running one's-complement sum.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Sum(u64);
@@ -35,6 +37,25 @@ impl Sum {
             _ => 0,
         };
         Self(self.0 + words + u64::from(rest))
+    }
+
+    /// What Linux's `bpf_csum_diff` returns, down to which of the two zeros.
+    #[inline(always)]
+    pub(crate) fn difference(from: Shared<'_>, to: Shared<'_>, seed: u32) -> u16 {
+        let sum = |bytes: Shared<'_>, seed: u32| {
+            let whole = bytes.len() & !3;
+            let word = |at| bytes.word_at(at).map_or(0, u64::from);
+            let byte = |at: usize| bytes.read::<u8>(at).map_or(0, |b| u64::from(b) << (at % 4 * 8));
+            let words: u64 = (0..whole / 4).map(|index| word(4 * index)).sum();
+            let sum = words + (whole..bytes.len()).map(byte).sum::<u64>() + u64::from(seed);
+            (sum.wrapping_add(sum.rotate_left(32)) >> 32) as u32
+        };
+        let total = match (from.is_empty(), to.is_empty()) {
+            (true, _) => sum(to, seed).into(),
+            (false, true) => (!sum(from, !seed)).into(),
+            (false, false) => u64::from(sum(to, seed)) + u64::from(!sum(from, 0)),
+        };
+        u16::from_le_bytes(Self(total).folded())
     }
 
     /// The sum in 16 bits, as it lies in a packet.

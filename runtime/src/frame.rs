@@ -4,7 +4,7 @@
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
-use crate::Shared;
+use crate::{Packet, Shared};
 
 /// The sole owner of one packet buffer. Dropping it leaks the buffer; give it back to its pool.
 #[repr(transparent)]
@@ -129,6 +129,17 @@ impl Frame {
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: the frame owns its buffer.
         unsafe { self.raw().as_mut() }
+    }
+
+    /// The frame as a function may write and resize it, if it has the headroom.
+    ///
+    /// # Safety
+    /// The frame is not used or dropped until the last use of the packet.
+    #[inline(always)]
+    pub unsafe fn lend<'p>(&mut self) -> Option<Packet<'p>> {
+        // SAFETY: the caller's promise.
+        let buffer = unsafe { Shared::from_raw(self.buffer.0, Buffer::SIZE) };
+        Packet::new(buffer, self.start.into(), self.len.into())
     }
 
     /// The frame as a handler may write it.

@@ -7,7 +7,8 @@
 use core::ptr::NonNull;
 
 use weft_abi::Plain;
-use weft_abi::handler::errno::{EFAULT, EINVAL, EMSGSIZE, ENOBUFS, ENOENT};
+use weft_abi::function::Verdict;
+use weft_abi::handler::errno::{E2BIG, EAGAIN, EFAULT, EINVAL, EMSGSIZE, ENOBUFS, ENOENT, ENOSPC};
 use weft_abi::handler::{Send, region};
 use weft_abi::map::{ALIGN, MapShape};
 
@@ -53,30 +54,60 @@ impl Argument {
         unsafe { Shared::from_raw(NonNull::new_unchecked(self.0), length) }
     }
 
-    /// The map, its region and the key.
+    /// A C `int`.
+    #[inline(always)]
+    fn int(self) -> i64 {
+        (self.number() as i32).into()
+    }
+
+    /// The map and its index.
     ///
     /// # Safety
-    /// The argument is a map, and `key` is a key of it.
+    /// The argument is a map.
     #[inline(always)]
-    unsafe fn map<'h>(
-        self,
-        run: &Run<'_, 'h>,
-        key: Self,
-    ) -> Result<(Map<'h>, u64, &'h [u8]), Errno> {
+    unsafe fn map<'h>(self, run: &Run<'_, 'h>) -> Result<(Map<'h>, u32), Errno> {
         // SAFETY: the caller's promise, and that of `Slot::maps`.
         unsafe {
             let MapArgument { shape, index } = self.0.cast::<MapArgument>().read();
             let start = run.slot.maps.get(index as usize).ok_or(EINVAL)?.start();
             core::hint::assert_unchecked(start.addr().get().is_multiple_of(ALIGN as usize));
             let map = Map::new(shape, Shared::from_raw(start, shape.bytes() as usize));
-            let key = core::slice::from_raw_parts(key.0, shape.key_size as usize);
-            Ok((
-                map.ok_or(EINVAL)?,
-                region::FIRST_MAP + u64::from(index),
-                key,
-            ))
+            Ok((map.ok_or(EINVAL)?, index))
         }
     }
+
+    /// Like [`Argument::map`], for a ring buffer that is about to be written.
+    ///
+    /// # Safety
+    /// The argument is a ring buffer.
+    #[inline(always)]
+    unsafe fn ring<'h>(self, run: &mut Run<'_, 'h>) -> Result<(Map<'h>, u32), Errno> {
+        // SAFETY: the caller's promise.
+        let (map, index) = unsafe { self.map(run) }?;
+        run.slot.unpublished |= 1 << index;
+        Ok((map, index))
+    }
+
+    /// The map, its index and the key.
+    ///
+    /// # Safety
+    /// The argument is a map, and `key` is a key of it.
+    #[inline(always)]
+    unsafe fn keyed<'h>(self, run: &Run<'_, 'h>, key: Self) -> Result<(Map<'h>, u32, &'h [u8]), Errno> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (map, index) = self.map(run)?;
+            let key = core::slice::from_raw_parts(key.0, map.shape().key_size as usize);
+            Ok((map, index, key))
+        }
+    }
+}
+
+/// A program's pointer to `offset` of a map, or null.
+#[inline(always)]
+fn pointer(map: u32, offset: Option<usize>) -> u64 {
+    let start = region::pointer(region::FIRST_MAP + u64::from(map), 0);
+    offset.map_or(0, |offset| start + offset as u64)
 }
 
 macro_rules! helpers {
@@ -110,9 +141,9 @@ macro_rules! helpers {
 helpers! {
     fn bpf_map_lookup_elem(run, [map, key, ..]) {
         // SAFETY: a map and its key.
-        let found = unsafe { map.map(run, key) };
-        let Ok((map, region, key)) = found else { return Ok(0) };
-        Ok(map.find(key).map_or(0, |offset| region::pointer(region, 0) + offset as u64))
+        let found = unsafe { map.keyed(run, key) };
+        let Ok((map, index, key)) = found else { return Ok(0) };
+        Ok(pointer(index, map.find(key)))
     }
 
     fn bpf_map_update_elem(run, [map, key, value, flags, _]) {
@@ -123,7 +154,7 @@ helpers! {
             _ => return Err(EINVAL),
         };
         // SAFETY: a map and its key.
-        let (map, _, key) = unsafe { map.map(run, key) }?;
+        let (map, _, key) = unsafe { map.keyed(run, key) }?;
         // SAFETY: a value of that map.
         let value = unsafe { value.bytes(map.shape().value_size as usize) };
         map.update(key, value, when).map(|()| 0)
@@ -131,12 +162,148 @@ helpers! {
 
     fn bpf_map_delete_elem(run, [map, key, ..]) {
         // SAFETY: a map and its key.
-        let (map, _, key) = unsafe { map.map(run, key) }?;
+        let (map, _, key) = unsafe { map.keyed(run, key) }?;
         map.delete(key).map(|()| 0)
     }
 
     fn bpf_ktime_get_ns(run, _) {
         Ok(run.lane.now)
+    }
+
+    fn bpf_ktime_get_boot_ns(run, _) {
+        Ok(run.lane.now)
+    }
+
+    fn bpf_ktime_get_coarse_ns(run, _) {
+        Ok(run.lane.now)
+    }
+
+    fn bpf_trace_printk(run, [format, length, values @ ..]) {
+        // SAFETY: an input with its length.
+        let format = unsafe { format.bytes(length.number()) };
+        run.lane.trace.record(format, |at| values.get(at).map_or(0, |value| value.number() as u64));
+        Ok(format.len() as u64)
+    }
+
+    fn bpf_trace_vprintk(run, [format, length, values, values_length, _]) {
+        // SAFETY: two inputs with their lengths.
+        let (format, values) =
+            unsafe { (format.bytes(length.number()), values.bytes(values_length.number())) };
+        run.lane.trace.record(format, |at| values.read(8 * at).unwrap_or(0));
+        Ok(format.len() as u64)
+    }
+
+    fn bpf_csum_diff(_, [from, from_length, to, to_length, seed]) {
+        // SAFETY: two inputs with their lengths.
+        let (from, to) = unsafe { (from.bytes(from_length.number()), to.bytes(to_length.number())) };
+        Ok(Sum::difference(from, to, seed.number() as u32).into())
+    }
+
+    fn bpf_ringbuf_output(run, [ring, data, length, flags, _]) {
+        if flags.number() > 3 {
+            return Err(EINVAL);
+        }
+        // SAFETY: a ring buffer, and an input with its length.
+        let ((ring, _), data) = unsafe { (ring.ring(run)?, data.bytes(length.number())) };
+        ring.output([data, Shared::default()]).map(|()| 0).ok_or(EAGAIN)
+    }
+
+    fn bpf_ringbuf_reserve(run, [ring, length, flags, ..]) {
+        // SAFETY: a ring buffer.
+        match unsafe { ring.ring(run) } {
+            Ok((ring, index)) if flags.number() == 0 => Ok(pointer(index, ring.reserve(length.number()))),
+            _ => Ok(0),
+        }
+    }
+
+    fn bpf_ringbuf_submit(run, [ring, offset, ..]) {
+        // SAFETY: a record arrives as its ring buffer and its offset.
+        let (ring, _) = unsafe { ring.map(run) }?;
+        ring.submit(offset.number());
+        Ok(0)
+    }
+
+    // A record is discarded until it is submitted.
+    fn bpf_ringbuf_discard(_, _) {
+        Ok(0)
+    }
+
+    fn bpf_ringbuf_query(run, [ring, what, ..]) {
+        // SAFETY: a ring buffer.
+        let (ring, _) = unsafe { ring.map(run) }?;
+        let [read, reserved] = ring.positions().unwrap_or_default();
+        let answers = [reserved.wrapping_sub(read), ring.shape().max_entries.into(), read, reserved];
+        Ok(answers.get(what.number()).copied().unwrap_or(0))
+    }
+
+    // Returns the map's value; the caller makes the jump.
+    fn bpf_tail_call(run, [_, map, index, ..]) {
+        // SAFETY: a map.
+        let (map, _) = unsafe { map.map(run) }?;
+        let value = map.get(&(index.number() as u32).to_le_bytes());
+        Ok(value.and_then(|value| value.read::<u32>(0)).unwrap_or(0).into())
+    }
+
+    fn bpf_redirect(run, [device, flags, ..]) {
+        if flags.number() != 0 {
+            return Ok(Verdict::Aborted as u64);
+        }
+        run.window.device = device.number() as u32;
+        Ok(Verdict::Redirect as u64)
+    }
+
+    fn bpf_redirect_map(run, [map, key, fallback, ..]) {
+        if fallback.number() > Verdict::Transmit as usize {
+            return Ok(Verdict::Aborted as u64);
+        }
+        // SAFETY: a map.
+        let (map, _) = unsafe { map.map(run) }?;
+        let value = map.get(&(key.number() as u32).to_le_bytes());
+        run.window.device = value.and_then(|value| value.read(0)).unwrap_or(0);
+        Ok(if value.is_some() { Verdict::Redirect as u64 } else { fallback.number() as u64 })
+    }
+
+    fn bpf_perf_event_output(run, [_, map, flags, data, length]) {
+        let (lane, captured) = (flags.number() as u32, flags.number() >> 32);
+        if captured >> 20 != 0 {
+            return Err(EINVAL);
+        }
+        let packet = run.window.packet().range(0, captured).ok_or(EFAULT)?;
+        if lane != u32::MAX && lane != run.lane.index {
+            return Err(E2BIG);
+        }
+        // SAFETY: a perf event array, and an input with its length.
+        let ((ring, _), data) = unsafe { (map.ring(run)?, data.bytes(length.number())) };
+        ring.output([data, packet]).map(|()| 0).ok_or(ENOSPC)
+    }
+
+    fn bpf_xdp_adjust_head(run, [_, delta, ..]) {
+        run.adjust_head(delta.int())
+    }
+
+    fn bpf_xdp_adjust_meta(run, [_, delta, ..]) {
+        run.adjust_meta(delta.int())
+    }
+
+    fn bpf_xdp_adjust_tail(run, [_, delta, ..]) {
+        run.adjust_tail(delta.int())
+    }
+
+    fn bpf_xdp_get_buff_len(run, _) {
+        Ok(run.window.packet().len() as u64)
+    }
+
+    fn bpf_xdp_load_bytes(run, [_, offset, to, length, _]) {
+        let from = packet_range(run, offset, length)?;
+        // SAFETY: an output with its length.
+        unsafe { to.bytes(length.number()) }.copy_from(0, from);
+        Ok(0)
+    }
+
+    fn bpf_xdp_store_bytes(run, [_, offset, from, length, _]) {
+        // SAFETY: an input with its length.
+        packet_range(run, offset, length)?.copy_from(0, unsafe { from.bytes(length.number()) });
+        Ok(0)
     }
 
     fn bpf_get_prandom_u32(run, _) {
@@ -221,6 +388,15 @@ helpers! {
     }
 }
 
+#[inline(always)]
+fn packet_range<'r>(run: &Run<'r, '_>, offset: Argument, length: Argument) -> Result<Shared<'r>, Errno> {
+    let (offset, length) = (offset.number() as u32 as usize, length.number());
+    if offset > 0xffff || length > 0xffff {
+        return Err(EFAULT);
+    }
+    run.window.packet().range(offset, length).ok_or(EINVAL)
+}
+
 /// Fills `to`, with zeros if the range is not all in `from`.
 #[inline(always)]
 fn read_into(to: Shared<'_>, from: Shared<'_>, offset: usize) -> Result<u64, Errno> {
@@ -230,6 +406,7 @@ fn read_into(to: Shared<'_>, from: Shared<'_>, offset: usize) -> Result<u64, Err
     };
     to.copy_from(0, source);
     // The handler may check this copy, so LLVM must not go back to the original for it.
-    core::sync::atomic::compiler_fence(core::sync::atomic::Ordering::SeqCst);
+    // SAFETY: no instruction; LLVM only has to assume that the original has changed.
+    unsafe { core::arch::asm!("/* {} */", in(reg) source.start().as_ptr(), options(nostack, preserves_flags)) };
     Ok(0)
 }

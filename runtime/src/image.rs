@@ -5,10 +5,10 @@ use core::ptr::NonNull;
 
 use weft_abi::handler::Event;
 
-use crate::{Frame, Lane, Outbox, Slot};
+use crate::{Frame, Lane, Outbox, Packet, Slot};
 
 /// One burst for an image to run.
-pub enum Work<'w> {
+pub enum Work<'w, 'p> {
     Packets(&'w mut [Frame]),
     /// ICMP errors that quote the program's packets.
     Errors(&'w mut [Frame]),
@@ -16,16 +16,21 @@ pub enum Work<'w> {
     Queue(usize),
     Timers,
     Flush,
+    /// Packets for a function.
+    Filter(&'w mut [Packet<'p>]),
 }
 
-/// A burst loop, given the first frame and their number, or a queue's index.
+/// The place of a function's loop, after those of the events.
+const FILTER: usize = Event::ALL.len();
+
+/// A burst loop, given the first frame or packet and their number, or a queue's index.
 type EntryPoint =
-    for<'a> unsafe extern "C" fn(&mut Lane<'a>, &mut Slot<'a>, &mut Outbox, NonNull<Frame>, usize);
+    for<'a> unsafe extern "C" fn(&mut Lane<'a>, &mut Slot<'a>, &mut Outbox, NonNull<u8>, usize);
 
 /// An image's burst loops, in the order of [`Event::ALL`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct EntryPoints([EntryPoint; Event::ALL.len()]);
+pub struct EntryPoints([EntryPoint; FILTER + 1]);
 
 impl EntryPoints {
     /// The name under which an image exports its entry points.
@@ -39,18 +44,20 @@ impl EntryPoints {
         lane: &mut Lane<'a>,
         slot: &mut Slot<'a>,
         outbox: &mut Outbox,
-        work: Work<'_>,
+        work: Work<'_, '_>,
     ) {
         let none = NonNull::dangling();
         let (event, number, frames) = match work {
-            Work::Packets(frames) => (Event::Receive, frames.len(), NonNull::from(frames).cast()),
-            Work::Errors(frames) => (Event::Error, frames.len(), NonNull::from(frames).cast()),
-            Work::Queue(index) => (Event::Queue, index, none),
-            Work::Timers => (Event::Timer, 0, none),
-            Work::Flush => (Event::Flush, 0, none),
+            Work::Packets(frames) => (Event::Receive as usize, frames.len(), NonNull::from(frames).cast()),
+            Work::Errors(frames) => (Event::Error as usize, frames.len(), NonNull::from(frames).cast()),
+            Work::Queue(index) => (Event::Queue as usize, index, none),
+            Work::Timers => (Event::Timer as usize, 0, none),
+            Work::Flush => (Event::Flush as usize, 0, none),
+            Work::Filter(packets) => (FILTER, packets.len(), NonNull::from(packets).cast()),
         };
         // SAFETY: the caller's promise; the last two arguments are what this event's loop expects.
-        unsafe { self.0[event as usize](lane, slot, outbox, frames, number) }
+        unsafe { self.0[event](lane, slot, outbox, frames, number) };
+        slot.publish();
     }
 }
 
@@ -67,6 +74,7 @@ mod exports {
         safe fn weft_on_timer(run: &mut Run<'_, '_>) -> u64;
         safe fn weft_on_flush(run: &mut Run<'_, '_>) -> u64;
         safe fn weft_on_error(run: &mut Run<'_, '_>) -> u64;
+        safe fn weft_on_packet(run: &mut Run<'_, '_>) -> u64;
         /// Defined nowhere, so an image that could panic does not link.
         safe fn weft_runtime_can_panic() -> !;
     }
@@ -86,7 +94,7 @@ mod exports {
         lane: &mut Lane<'a>,
         slot: &mut Slot<'a>,
         outbox: &mut Outbox,
-        frames: NonNull<Frame>,
+        frames: NonNull<u8>,
         number: usize,
     ) {
         let mut burst = Burst {
@@ -96,7 +104,7 @@ mod exports {
             handlers,
         };
         // SAFETY: for the two events that use it, `EntryPoints::run` passes a slice.
-        let frames = || unsafe { NonNull::slice_from_raw_parts(frames, number).as_mut() };
+        let frames = || unsafe { NonNull::slice_from_raw_parts(frames.cast(), number).as_mut() };
         match Event::ALL[EVENT] {
             Event::Receive => burst.receive(frames()),
             Event::Queue => burst.drain(number),
@@ -106,6 +114,18 @@ mod exports {
         }
     }
 
+    unsafe extern "C" fn filter_loop<'a>(
+        lane: &mut Lane<'a>,
+        slot: &mut Slot<'a>,
+        outbox: &mut Outbox,
+        packets: NonNull<u8>,
+        number: usize,
+    ) {
+        // SAFETY: `EntryPoints::run` passes a slice.
+        let packets = unsafe { NonNull::slice_from_raw_parts(packets.cast(), number).as_mut() };
+        crate::burst::filter(lane, slot, outbox, packets, |run| weft_on_packet(run));
+    }
+
     #[unsafe(export_name = "weft_entry_points")]
     static ENTRY_POINTS: EntryPoints = EntryPoints([
         burst_loop::<0>,
@@ -113,6 +133,7 @@ mod exports {
         burst_loop::<2>,
         burst_loop::<3>,
         burst_loop::<4>,
+        filter_loop,
     ]);
 
     #[panic_handler]

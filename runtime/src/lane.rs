@@ -4,7 +4,7 @@ use weft_abi::queue::MAX_QUEUES;
 use weft_abi::{Address, Counter, Counters, MAX_ADDRESSES, MAX_MAPS};
 
 use crate::queue::{Consumer, Producer, QueueError};
-use crate::{Shared, Timers};
+use crate::{Shared, Timers, Trace};
 
 /// A tenant's share of one worker.
 #[repr(C)]
@@ -25,6 +25,7 @@ pub struct Lane<'a> {
     pub counters: Counters,
     pub inbound: [Producer<'a>; MAX_QUEUES],
     pub outbound: [Consumer<'a>; MAX_QUEUES],
+    pub trace: Trace,
 }
 
 impl Lane<'_> {
@@ -50,6 +51,7 @@ impl Lane<'_> {
             counters: Counters::default(),
             inbound: core::array::from_fn(|_| Producer::default()),
             outbound: core::array::from_fn(|_| Consumer::default()),
+            trace: Trace::default(),
         }
     }
 
@@ -99,6 +101,8 @@ pub struct Slot<'a> {
     pub timers: Timers<'a>,
     /// A handler has asked for the flush handler to run.
     pub deferred: bool,
+    /// One bit for each ring buffer that has records to publish.
+    pub(crate) unpublished: u64,
 }
 
 impl Default for Slot<'_> {
@@ -107,6 +111,18 @@ impl Default for Slot<'_> {
             maps: [Shared::default(); MAX_MAPS],
             timers: Timers::default(),
             deferred: false,
+            unpublished: 0,
+        }
+    }
+}
+
+impl Slot<'_> {
+    /// Ends a burst: shows readers the records that it added to ring buffers.
+    #[inline(always)]
+    pub fn publish(&mut self) {
+        while self.unpublished != 0 {
+            crate::map::ring::publish(self.maps[self.unpublished.trailing_zeros() as usize % MAX_MAPS]);
+            self.unpublished &= self.unpublished - 1;
         }
     }
 }

@@ -5,9 +5,10 @@
 //! which `weft-jit` has a test for.
 #![no_std]
 
-mod burst;
+pub mod burst;
 pub mod checksum;
 mod frame;
+mod function;
 pub mod helpers;
 mod image;
 mod lane;
@@ -18,11 +19,14 @@ mod run;
 mod send;
 mod shared;
 mod timers;
+mod trace;
 pub mod wire;
 
 pub use frame::{Buffer, Frame, Outbox};
+pub use function::{Packet, Window};
 pub use image::{EntryPoints, Work};
 pub use lane::{Lane, Slot};
 pub use run::{Fault, Run};
 pub use shared::Shared;
 pub use timers::{TimerCell, Timers};
+pub use trace::{Line, Trace};

@@ -5,7 +5,7 @@ use core::mem::offset_of;
 use weft_abi::Plain;
 use weft_abi::handler::{Context, region};
 
-use crate::{Lane, Outbox, Shared, Slot};
+use crate::{Lane, Outbox, Shared, Slot, Window};
 
 /// Why a handler was stopped.
 #[repr(u32)]
@@ -22,6 +22,8 @@ pub enum Fault {
 #[repr(C)]
 pub struct Run<'r, 'a> {
     pub context: Context,
+    /// A function's context, and its packet's buffer.
+    pub window: Window<'r>,
     /// The packet or queue entry.
     pub data: Shared<'r>,
     /// The handler's pointer to the first byte of `data`.
@@ -63,6 +65,7 @@ impl<'r, 'a> Run<'r, 'a> {
         let (fuel, fault) = (lane.fuel, Fault::None);
         Self {
             context,
+            window: Window::default(),
             data,
             data_start,
             fuel,

@@ -50,6 +50,13 @@ impl<'a> Shared<'a> {
     }
 
     #[inline(always)]
+    pub fn from_bytes(bytes: &'a mut [u8]) -> Self {
+        let len = bytes.len();
+        // SAFETY: the bytes stay borrowed.
+        unsafe { Self::from_raw(NonNull::from(bytes).cast(), len) }
+    }
+
+    #[inline(always)]
     pub fn len(self) -> usize {
         self.len
     }
@@ -82,15 +89,17 @@ impl<'a> Shared<'a> {
     #[inline(always)]
     pub fn word32(self, offset: usize) -> Option<&'a AtomicU32> {
         let word = self.range(offset, 4)?.start.cast::<AtomicU32>();
+        word.is_aligned().then_some(())?;
         // SAFETY: the word is in range and aligned.
-        word.is_aligned().then(|| unsafe { word.as_ref() })
+        Some(unsafe { word.as_ref() })
     }
 
     #[inline(always)]
     pub fn word64(self, offset: usize) -> Option<&'a AtomicU64> {
         let word = self.range(offset, 8)?.start.cast::<AtomicU64>();
+        word.is_aligned().then_some(())?;
         // SAFETY: the word is in range and aligned.
-        word.is_aligned().then(|| unsafe { word.as_ref() })
+        Some(unsafe { word.as_ref() })
     }
 
     /// Takes a private copy. The compiler may not go back to the original for any part of it.
@@ -136,6 +145,14 @@ impl<'a> Shared<'a> {
         // SAFETY: the source is in range, and borrowed bytes are not shared ones.
         unsafe { ptr::copy_nonoverlapping(source, bytes.as_mut_ptr(), bytes.len()) };
         Some(())
+    }
+
+    /// Four bytes of payload.
+    #[inline(always)]
+    pub(crate) fn word_at(self, offset: usize) -> Option<u32> {
+        let mut bytes = [0; 4];
+        self.read_bytes(offset, &mut bytes)?;
+        Some(u32::from_le_bytes(bytes))
     }
 
     /// Copies all of `source` to `offset`. The two may overlap.

@@ -3,10 +3,11 @@
 //! One side at a time may add and remove a table's keys; any number may look them up.
 
 mod prefix;
+pub(crate) mod ring;
 mod table;
 
 use weft_abi::Plain;
-use weft_abi::handler::errno::{E2BIG, EEXIST, EINVAL};
+use weft_abi::handler::errno::{E2BIG, EEXIST, EINVAL, ENOENT};
 use weft_abi::map::{MapKind, MapShape};
 
 use crate::Shared;
@@ -59,11 +60,19 @@ impl<'a> Map<'a> {
         match self.shape.kind()? {
             MapKind::Prefix => self.longest_prefix(key),
             _ if self.shape.is_table() => self.table_lookup(key),
-            _ => {
-                let index = u32::read(key, 0).filter(|&index| index < self.shape.max_entries)?;
-                Some(index as usize * self.shape.entry_size() as usize)
+            // In these two, zero marks an empty place.
+            MapKind::Devices | MapKind::Programs => {
+                let at = self.element(key)?;
+                (self.memory.read::<u32>(at)? != 0).then_some(at)
             }
+            _ => self.element(key),
         }
+    }
+
+    #[inline(always)]
+    fn element(&self, key: &[u8]) -> Option<usize> {
+        let index = u32::read(key, 0).filter(|&index| index < self.shape.max_entries)?;
+        Some(index as usize * self.shape.entry_size() as usize)
     }
 
     #[inline(always)]
@@ -90,7 +99,7 @@ impl<'a> Map<'a> {
             MapKind::Prefix => self.prefix_update(key, when, fill),
             _ if self.shape.is_table() => self.table_update(key, when, fill),
             _ => {
-                let value = self.get(key).ok_or(E2BIG)?;
+                let value = self.element(key).and_then(|at| self.value(at)).ok_or(E2BIG)?;
                 if when == Update::IfAbsent {
                     return Err(EEXIST);
                 }
@@ -105,6 +114,9 @@ impl<'a> Map<'a> {
         match self.shape.kind().ok_or(EINVAL)? {
             MapKind::Prefix => self.prefix_delete(key),
             _ if self.shape.is_table() => self.table_delete(key),
+            MapKind::Devices | MapKind::Programs => {
+                self.get(key).map(Shared::clear).ok_or(ENOENT)
+            }
             _ => Err(EINVAL),
         }
     }
@@ -112,10 +124,12 @@ impl<'a> Map<'a> {
     /// Calls `visit` with each key and its value.
     pub fn for_each(&self, mut visit: impl FnMut(&[u8], Shared<'a>)) {
         let mut buffer = [0; weft_abi::map::MAX_KEY];
-        for index in 0..self.shape.max_entries {
+        let entries = if self.shape.is_ring() { 0 } else { self.shape.max_entries };
+        for index in 0..entries {
+            let number = index.to_le_bytes();
             let key = match self.shape.is_table() {
                 true => self.live_key(index + 1, &mut buffer),
-                false => Some(&index.to_le_bytes()[..]),
+                false => Some(&number[..]).filter(|key| self.find(key).is_some()),
             };
             let entry = self.shape.entries_at() + u64::from(index) * self.shape.entry_size();
             let value = self.value((entry + self.shape.value_at()) as usize);

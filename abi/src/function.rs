@@ -1,0 +1,41 @@
+//! What a function, which is a standard XDP program, is given and what it returns.
+
+/// The most tail calls in one run, as in Linux.
+pub const MAX_TAIL_CALLS: u32 = 33;
+/// The most bytes that a packet can grow at its front, metadata included, as in Linux.
+pub const HEADROOM: usize = 216;
+
+numbered! {
+    /// The numbers are Linux's.
+    Verdict: u32 {
+        Aborted = 0,
+        Drop = 1,
+        Pass = 2,
+        Transmit = 3,
+        Redirect = 4,
+    }
+}
+
+impl Verdict {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Aborted => "XDP_ABORTED",
+            Self::Drop => "XDP_DROP",
+            Self::Pass => "XDP_PASS",
+            Self::Transmit => "XDP_TX",
+            Self::Redirect => "XDP_REDIRECT",
+        }
+    }
+}
+
+layout! {
+    /// Linux's `struct xdp_md`. It is read-only.
+    pub struct XdpContext {
+        data: u32,
+        data_end: u32,
+        data_meta: u32,
+        ingress_ifindex: u32,
+        rx_queue_index: u32,
+        egress_ifindex: u32,
+    }
+}

@@ -1,0 +1,263 @@
+//! Sets of 64-bit numbers: a signed interval, and how many low bits are zero.
+
+use crate::isa::{Alu, Test, extend, truncate, width};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Range {
+    pub low: i64,
+    pub high: i64,
+    /// At most [`Range::ZEROS`].
+    pub zeros: u32,
+}
+
+impl Range {
+    /// No access needs more alignment than this many bits.
+    const ZEROS: u32 = 3;
+    pub const ANY: Self = Self::new(i64::MIN, i64::MAX);
+
+    pub const fn new(low: i64, high: i64) -> Self {
+        Self { low, high, zeros: 0 }
+    }
+
+    pub fn exactly(value: i64) -> Self {
+        Self { low: value, high: value, zeros: value.trailing_zeros().min(Self::ZEROS) }
+    }
+
+    /// Every number of `bits` bits.
+    pub fn of_bits(bits: u32, signed: bool) -> Self {
+        match (bits, signed) {
+            (64, _) => Self::ANY,
+            (_, true) => Self::new(-1 << (bits - 1), (1 << (bits - 1)) - 1),
+            (_, false) => Self::new(0, (1 << bits) - 1),
+        }
+    }
+
+    /// Bounds that overflow could have wrapped to anything.
+    fn between(low: i128, high: i128, zeros: u32) -> Self {
+        let range = match (i64::try_from(low), i64::try_from(high)) {
+            (Ok(low), Ok(high)) => Self::new(low, high),
+            _ => Self::ANY,
+        };
+        Self { zeros: zeros.min(Self::ZEROS), ..range }
+    }
+
+    fn bounds(self) -> (i128, i128) {
+        (self.low.into(), self.high.into())
+    }
+
+    pub fn constant(self) -> Option<i64> {
+        (self.low == self.high).then_some(self.low)
+    }
+
+    pub fn within(self, other: Self) -> bool {
+        other.low <= self.low && self.high <= other.high
+    }
+
+    pub fn join(self, other: Self) -> Self {
+        Self { low: self.low.min(other.low), high: self.high.max(other.high), zeros: self.zeros.min(other.zeros) }
+    }
+
+    /// Moves each bound that has grown to the next of a few steps, so that growth ends.
+    pub fn widen(self, grown: Self) -> Self {
+        const STEPS: [i64; 7] = [i64::MIN, -1 << 30, 0, 1 << 30, i32::MAX as i64, u32::MAX as i64, i64::MAX];
+        let low = STEPS.into_iter().rfind(|&step| step <= grown.low).filter(|_| grown.low < self.low);
+        let high = STEPS.into_iter().find(|&step| step >= grown.high).filter(|_| grown.high > self.high);
+        Self { low: low.unwrap_or(self.low), high: high.unwrap_or(self.high), zeros: grown.zeros }
+    }
+
+    /// The part between two bounds, if any.
+    pub fn clip(self, low: i64, high: i64) -> Option<Self> {
+        let mask = (1 << self.zeros) - 1;
+        let (low, high) = (self.low.max(low).checked_add(mask)? & !mask, self.high.min(high) & !mask);
+        (low <= high).then_some(Self { low, high, ..self })
+    }
+
+    /// The low `bits` of each number, taken as signed or not.
+    pub fn narrow(self, bits: u32, signed: bool) -> Self {
+        let cut = |value: i64| match signed {
+            true => extend(value as u64, bits),
+            false => truncate(value as u64, bits) as i64,
+        };
+        let (low, high) = self.bounds();
+        let in_one_piece = i128::from(cut(self.high)) - i128::from(cut(self.low)) == high - low;
+        match in_one_piece {
+            true => Self { low: cut(self.low), high: cut(self.high), ..self },
+            false => Self { zeros: self.zeros, ..Self::of_bits(bits, signed) },
+        }
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        let ((a, b), (c, d)) = (self.bounds(), other.bounds());
+        Self::between(a + c, b + d, self.zeros.min(other.zeros))
+    }
+
+    pub fn minus(self, other: Self) -> Self {
+        let ((a, b), (c, d)) = (self.bounds(), other.bounds());
+        Self::between(a - d, b - c, self.zeros.min(other.zeros))
+    }
+
+    fn times(self, other: Self) -> Self {
+        let ((a, b), (c, d)) = (self.bounds(), other.bounds());
+        let corners = [a * c, a * d, b * c, b * d];
+        let (low, high) = corners.into_iter().fold((i128::MAX, i128::MIN), |(l, h), x| (l.min(x), h.max(x)));
+        Self::between(low, high, self.zeros + other.zeros)
+    }
+
+    pub fn apply(alu: Alu, wide: bool, target: Self, source: Self) -> Self {
+        if let (Some(a), Some(b)) = (target.constant(), source.constant()) {
+            return Self::exactly(alu.apply(wide, a as u64, b as u64) as i64);
+        }
+        let bits = width(wide);
+        let signed = matches!(alu, Alu::SignedDiv | Alu::SignedMod | Alu::SignedShiftRight);
+        let (a, b) = (target.narrow(bits, signed), source.narrow(bits, signed));
+        let natural = a.low >= 0 && b.low >= 0;
+        let shift = b.narrow(bits.ilog2(), false);
+        let result = match alu {
+            Alu::Move => b,
+            Alu::Extend(from) => b.narrow(from, true),
+            Alu::Add => a.plus(b),
+            Alu::Sub => a.minus(b),
+            Alu::Negate => Self::exactly(0).minus(a),
+            Alu::Mul => a.times(b),
+            Alu::Div | Alu::SignedDiv if natural => {
+                Self::new(if b.low > 0 { a.low / b.high } else { 0 }, a.high / b.low.max(1))
+            }
+            Alu::Mod | Alu::SignedMod if natural && b.low == 0 => Self::new(0, a.high),
+            Alu::Mod | Alu::SignedMod if natural => Self::new(0, a.high.min(b.high - 1)),
+            Alu::Mod if b.low > 0 => Self::new(0, b.high - 1),
+            Alu::And => {
+                let highs = [a, b].into_iter().filter(|side| side.low >= 0).map(|side| side.high);
+                let range = highs.min().map_or(Self::ANY, |high| Self::new(0, high));
+                Self { zeros: a.zeros.max(b.zeros), ..range }
+            }
+            Alu::Or | Alu::Xor if natural => Self {
+                low: if alu == Alu::Or { a.low.max(b.low) } else { 0 },
+                high: i64::MAX >> ((a.high | b.high).leading_zeros() - 1),
+                zeros: a.zeros.min(b.zeros),
+            },
+            Alu::ShiftLeft if shift.high < 63 => {
+                a.times(Self { low: 1 << shift.low, high: 1 << shift.high, zeros: shift.low as u32 })
+            }
+            Alu::ShiftRight | Alu::SignedShiftRight if a.low >= 0 || signed => Self::new(
+                (a.low >> shift.low).min(a.low >> shift.high),
+                (a.high >> shift.low).max(a.high >> shift.high),
+            ),
+            Alu::ShiftRight if shift.low > 0 => Self::new(0, (u64::MAX >> shift.low) as i64),
+            _ => Self::ANY,
+        };
+        result.narrow(bits, false)
+    }
+
+    /// What remains of both sides where `test` holds, if it can.
+    pub fn assume(test: Test, wide: bool, left: Self, right: Self) -> Option<(Self, Self)> {
+        if let (Some(a), Some(b)) = (left.constant(), right.constant()) {
+            return test.holds(wide, a as u64, b as u64).then_some((left, right));
+        }
+        if wide {
+            return Self::assume_wide(test, left, right);
+        }
+        let signed = test.is_signed();
+        let (a, b) = Self::assume_wide(test, left.narrow(32, signed), right.narrow(32, signed))?;
+        // What the low half is says something of the whole only if the rest follows from it.
+        let whole = |before: Self, half: Self| {
+            let form = [false, true].into_iter().find(|&form| before.within(Self::of_bits(32, form)));
+            let after = form.map_or(before, |form| half.narrow(32, form));
+            before.clip(after.low, after.high)
+        };
+        Some((whole(left, a)?, whole(right, b)?))
+    }
+
+    fn assume_wide(test: Test, left: Self, right: Self) -> Option<(Self, Self)> {
+        let swapped = |(a, b)| (b, a);
+        match test {
+            Test::Equal => Some((left.clip(right.low, right.high)?, right.clip(left.low, left.high)?)),
+            Test::NotEqual => Some((left.without(right)?, right.without(left)?)),
+            Test::Any | Test::None => Some((left, right)),
+            Test::Less { signed } => Self::below(left, right, 1, signed),
+            Test::AtMost { signed } => Self::below(left, right, 0, signed),
+            Test::Greater { signed } => Self::below(right, left, 1, signed).map(swapped),
+            Test::AtLeast { signed } => Self::below(right, left, 0, signed).map(swapped),
+        }
+    }
+
+    fn without(self, other: Self) -> Option<Self> {
+        match other.constant() {
+            Some(value) if value == self.low => self.clip(value.checked_add(1)?, i64::MAX),
+            Some(value) if value == self.high => self.clip(i64::MIN, value.checked_sub(1)?),
+            _ => Some(self),
+        }
+    }
+
+    /// Assumes `lesser + gap <= greater`.
+    fn below(mut lesser: Self, mut greater: Self, gap: i64, signed: bool) -> Option<(Self, Self)> {
+        // Unsigned, the negative numbers are the largest, and keep their order among themselves.
+        if !signed && greater.low >= 0 {
+            lesser = lesser.clip(0, i64::MAX)?;
+        } else if !signed && lesser.high < 0 {
+            greater = greater.clip(i64::MIN, -1)?;
+        } else if !signed {
+            return Some((lesser, greater));
+        }
+        Some((
+            lesser.clip(i64::MIN, greater.high.checked_sub(gap)?)?,
+            greater.clip(lesser.low.checked_add(gap)?, i64::MAX)?,
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A number near an edge, and a range that holds it.
+    fn sample(random: &mut fastrand::Rng) -> (i64, Range) {
+        let edge = |random: &mut fastrand::Rng| {
+            let edge = 1_i64 << [0, 0, 0, 5, 6, 8, 16, 31, 32, 33, 63][random.usize(..11)];
+            let edge = if random.u8(..4) == 0 { edge.wrapping_neg() } else { edge };
+            edge.wrapping_add(random.i64(-9..9))
+        };
+        let value = edge(random);
+        let other = match random.u8(..3) {
+            0 => value,
+            1 => value.wrapping_add(random.i64(-20..20)),
+            _ => edge(random),
+        };
+        (value, Range::exactly(value).join(Range::exactly(other)).join(Range::exactly(value & !random.i64(0..2))))
+    }
+
+    fn holds(range: Range, value: i64) -> bool {
+        (range.low..=range.high).contains(&value) && value.trailing_zeros() >= range.zeros
+    }
+
+    #[test]
+    fn arithmetic_covers_every_result() {
+        use Alu::*;
+        let all = [Add, Sub, Mul, Div, SignedDiv, Mod, SignedMod, Or, And, Xor, ShiftLeft, ShiftRight];
+        let more = [SignedShiftRight, Negate, Move, Extend(8), Extend(16), Extend(32)];
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..40_000 {
+            let ((a, left), (b, right), wide) = (sample(&mut random), sample(&mut random), random.bool());
+            for alu in all.into_iter().chain(more) {
+                let (range, value) = (Range::apply(alu, wide, left, right), alu.apply(wide, a as u64, b as u64));
+                assert!(holds(range, value as i64), "{alu:?} {wide} {a} {b} {left:?} {right:?}: {range:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn assuming_a_test_keeps_every_pair_that_passes_it() {
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..200_000 {
+            let ((a, left), (b, right)) = (sample(&mut random), sample(&mut random));
+            let (wide, signed) = (random.bool(), random.bool());
+            for test in [Test::Equal, Test::Any, Test::Less { signed }, Test::AtMost { signed }] {
+                let test = if test.holds(wide, a as u64, b as u64) { test } else { test.negated() };
+                let kept = Range::assume(test, wide, left, right);
+                assert!(
+                    kept.is_some_and(|(left, right)| holds(left, a) && holds(right, b)),
+                    "{test:?} {wide} {a} {b} {left:?} {right:?}: {kept:?}"
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! The operations that programs are made of: RFC 9669's, with calls inlined and symbols resolved.
+
+use weft_abi::helper::{BYTES_PER_INSTRUCTION, Helper, TAIL_CALL};
+
+/// A register's number, at most 10.
+pub type Register = usize;
+pub const FRAME_POINTER: Register = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operand {
+    Register(Register),
+    /// Already sign-extended.
+    Immediate(u64),
+}
+
+/// `size` bytes at a register plus an offset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access {
+    pub base: Register,
+    pub offset: i64,
+    pub size: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alu {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    SignedDiv,
+    Mod,
+    SignedMod,
+    Or,
+    And,
+    Xor,
+    ShiftLeft,
+    ShiftRight,
+    SignedShiftRight,
+    Negate,
+    Move,
+    /// Moves this many bits, and extends their sign.
+    Extend(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Test {
+    Equal,
+    NotEqual,
+    /// Some bit is set in both.
+    Any,
+    None,
+    Less { signed: bool },
+    AtMost { signed: bool },
+    Greater { signed: bool },
+    AtLeast { signed: bool },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Condition {
+    pub test: Test,
+    pub wide: bool,
+    pub left: Register,
+    pub right: Operand,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomic {
+    Add,
+    Or,
+    And,
+    Xor,
+    Exchange,
+    /// Compares with register 0, and leaves the old value there.
+    CompareExchange,
+}
+
+/// Jump targets are indices into the same list. `wide` means 64 bits, as against 32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Alu { alu: Alu, wide: bool, target: Register, source: Operand },
+    /// Keeps the low `bits`, and reverses their bytes if `swap`.
+    Order { target: Register, bits: u32, swap: bool },
+    /// Loads a map's handle.
+    Map { target: Register, map: usize },
+    /// Loads a pointer into a data section.
+    Data { target: Register, map: usize, offset: u32 },
+    Load { target: Register, from: Access, signed: bool },
+    Store { to: Access, source: Operand },
+    Atomic { atomic: Atomic, at: Access, source: Register, fetch: bool },
+    Jump(usize),
+    Branch(Condition, usize),
+    Call(&'static Helper),
+    /// Saves registers 6 to 9, and opens a stack frame.
+    Enter,
+    /// Undoes the matching [`Op::Enter`].
+    Leave,
+    Exit,
+}
+
+impl Op {
+    pub fn is_tail_call(&self) -> bool {
+        matches!(self, Self::Call(helper) if helper.number == TAIL_CALL)
+    }
+
+    /// The operations that can follow this one, which is at `index`.
+    pub fn successors(&self, index: usize) -> impl Iterator<Item = usize> + use<> {
+        let (next, target) = match *self {
+            Self::Exit => (None, None),
+            Self::Jump(target) => (None, Some(target)),
+            Self::Branch(_, target) => (Some(index + 1), Some(target)),
+            _ => (Some(index + 1), None),
+        };
+        next.into_iter().chain(target)
+    }
+
+    pub fn access(&self) -> Option<Access> {
+        match *self {
+            Self::Load { from: at, .. } | Self::Store { to: at, .. } | Self::Atomic { at, .. } => Some(at),
+            _ => None,
+        }
+    }
+
+    /// The cost in instructions, but for that of the bytes that a helper is handed.
+    pub fn cost(&self) -> u64 {
+        match self {
+            Self::Call(helper) => 1 + u64::from(helper.cost),
+            // A locked instruction takes about as long as this many others.
+            Self::Atomic { .. } => 20,
+            _ => 1,
+        }
+    }
+
+    /// What an input or an output of `length` bytes adds to a call's cost.
+    pub fn bytes_cost(length: u64) -> u64 {
+        length / BYTES_PER_INSTRUCTION
+    }
+}
+
+/// The low `bits` of `value`.
+pub fn truncate(value: u64, bits: u32) -> u64 {
+    value & u64::MAX >> (64 - bits)
+}
+
+/// The low `bits` of `value`, taken as signed.
+pub fn extend(value: u64, bits: u32) -> i64 {
+    (value << (64 - bits)) as i64 >> (64 - bits)
+}
+
+pub fn width(wide: bool) -> u32 {
+    if wide { 64 } else { 32 }
+}
+
+impl Alu {
+    pub fn apply(self, wide: bool, target: u64, source: u64) -> u64 {
+        let bits = width(wide);
+        let (a, b) = (truncate(target, bits), truncate(source, bits));
+        let (signed_a, signed_b) = (extend(a, bits), extend(b, bits));
+        let shift = b % u64::from(bits);
+        let result = match self {
+            Self::Add => a.wrapping_add(b),
+            Self::Sub => a.wrapping_sub(b),
+            Self::Mul => a.wrapping_mul(b),
+            Self::Div | Self::SignedDiv if b == 0 => 0,
+            Self::Mod | Self::SignedMod if b == 0 => a,
+            Self::Div => a / b,
+            Self::Mod => a % b,
+            Self::SignedDiv => signed_a.wrapping_div(signed_b) as u64,
+            Self::SignedMod => signed_a.wrapping_rem(signed_b) as u64,
+            Self::Or => a | b,
+            Self::And => a & b,
+            Self::Xor => a ^ b,
+            Self::ShiftLeft => a << shift,
+            Self::ShiftRight => a >> shift,
+            Self::SignedShiftRight => (signed_a >> shift) as u64,
+            Self::Negate => a.wrapping_neg(),
+            Self::Move => b,
+            Self::Extend(from) => extend(b, from) as u64,
+        };
+        truncate(result, bits)
+    }
+}
+
+impl Test {
+    pub fn holds(self, wide: bool, left: u64, right: u64) -> bool {
+        let bits = width(wide);
+        let (a, b) = (truncate(left, bits), truncate(right, bits));
+        let order = |signed| match signed {
+            true => extend(a, bits).cmp(&extend(b, bits)),
+            false => a.cmp(&b),
+        };
+        match self {
+            Self::Equal => a == b,
+            Self::NotEqual => a != b,
+            Self::Any => a & b != 0,
+            Self::None => a & b == 0,
+            Self::Less { signed } => order(signed).is_lt(),
+            Self::AtMost { signed } => order(signed).is_le(),
+            Self::Greater { signed } => order(signed).is_gt(),
+            Self::AtLeast { signed } => order(signed).is_ge(),
+        }
+    }
+
+    pub fn is_signed(self) -> bool {
+        !matches!(self, Self::Equal | Self::NotEqual | Self::Any | Self::None) && self == self.signed()
+    }
+
+    /// The same test of signed numbers.
+    pub(crate) fn signed(self) -> Self {
+        let signed = true;
+        match self {
+            Self::Less { .. } => Self::Less { signed },
+            Self::AtMost { .. } => Self::AtMost { signed },
+            Self::Greater { .. } => Self::Greater { signed },
+            Self::AtLeast { .. } => Self::AtLeast { signed },
+            other => other,
+        }
+    }
+
+    pub(crate) fn negated(self) -> Self {
+        match self {
+            Self::Equal => Self::NotEqual,
+            Self::NotEqual => Self::Equal,
+            Self::Any => Self::None,
+            Self::None => Self::Any,
+            Self::Less { signed } => Self::AtLeast { signed },
+            Self::AtMost { signed } => Self::Greater { signed },
+            Self::Greater { signed } => Self::AtMost { signed },
+            Self::AtLeast { signed } => Self::Less { signed },
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Turns libbpf-style map declarations, and data sections, into map definitions.
+
+use weft_abi::control::MAP_NAME;
+use weft_abi::map::{MAX_BYTES, MAX_KEY, MAX_PREFIX, MAX_VALUE, MapKind, MapShape};
+
+use super::btf::{Btf, POINTER, STRUCT};
+use crate::Refusal;
+use crate::program::{Field, MapDefinition, Type};
+
+/// The most parts of a key or a value that get names.
+const TYPE_PARTS: u32 = 256;
+/// The size of each lane's buffer in a perf event array.
+const EVENT_BYTES: u32 = 256 << 10;
+const MAX_TIMERS: u32 = 1 << 20;
+const MAX_PROGRAMS: u32 = 1 << 16;
+const MAX_CONSTANTS: u32 = 256 << 10;
+
+/// Linux's map types, by number.
+const LINUX_NAMES: &str = "UNSPEC HASH ARRAY PROG_ARRAY PERF_EVENT_ARRAY PERCPU_HASH PERCPU_ARRAY \
+    STACK_TRACE CGROUP_ARRAY LRU_HASH LRU_PERCPU_HASH LPM_TRIE ARRAY_OF_MAPS HASH_OF_MAPS DEVMAP \
+    SOCKMAP CPUMAP XSKMAP SOCKHASH CGROUP_STORAGE REUSEPORT_SOCKARRAY PERCPU_CGROUP_STORAGE QUEUE \
+    STACK SK_STORAGE DEVMAP_HASH STRUCT_OPS RINGBUF INODE_STORAGE TASK_STORAGE BLOOM_FILTER \
+    USER_RINGBUF CGRP_STORAGE ARENA";
+
+/// A map of `.maps`, and the offset of its `values` within its declaration.
+pub fn declared(btf: &Btf<'_>, name: &str, id: u32) -> Result<(MapDefinition, Option<u64>), Refusal> {
+    let unreadable = || {
+        Refusal::new(
+            format!("the declaration of map `{name}` cannot be read"),
+            "declare it as a struct of `__uint(type, …)`, `__type(key, …)` and so on",
+        )
+    };
+    let record = btf.resolve(id).filter(|record| record.kind == STRUCT).ok_or_else(unreadable)?;
+    let mut map = empty(name, MapShape::default());
+    let mut values_at = None;
+    for [field, id, bits] in record.triples().take(32) {
+        let pointee = btf.resolve(id).filter(|record| record.kind == POINTER).map(|record| record.word);
+        let number = || pointee.and_then(|id| btf.resolve(id)?.array()).map(|(_, count)| count).ok_or_else(unreadable);
+        let layout = || pointee.and_then(|id| btf.layout(id, &mut { TYPE_PARTS })).ok_or_else(unreadable);
+        match btf.string(field).as_str() {
+            "type" => map.shape.kind = number()?,
+            "max_entries" => map.shape.max_entries = number()?,
+            "key" => map.key = layout()?,
+            "value" => map.value = layout()?,
+            "key_size" => map.key = Type::of_size(number()?),
+            "value_size" => map.value = Type::of_size(number()?),
+            "pinning" => map.pinned = number()? != 0,
+            "values" => (values_at, map.value) = (Some(u64::from(bits / 8)), Type::of_size(4)),
+            "map_flags" | "numa_node" | "map_extra" => {}
+            other => {
+                let cause = format!("map `{name}` has a field `{other}`, which Weft does not know");
+                return Err(Refusal::new(cause, "remove the field"));
+            }
+        }
+    }
+    match map.shape.kind() {
+        Some(MapKind::Events) => {
+            (map.key, map.value, map.shape.max_entries) = (Type::Bytes(0), Type::Bytes(0), EVENT_BYTES);
+        }
+        Some(MapKind::Timers) => (map.key, map.value) = (Type::of_size(4), Type::of_size(8)),
+        None | Some(MapKind::Constants) => {
+            let kind = match LINUX_NAMES.split(' ').nth(map.shape.kind as usize) {
+                Some(name) => format!("BPF_MAP_TYPE_{name}"),
+                None => map.shape.kind.to_string(),
+            };
+            return Err(Refusal::new(
+                format!("map `{name}` has type {kind}, which Weft does not support"),
+                "use an array, a hash, an LRU hash, an LPM trie, a ring buffer, a perf event \
+                 array, a program array or a device map",
+            ));
+        }
+        _ => {}
+    }
+    (map.shape.key_size, map.shape.value_size) = (map.key.size(), map.value.size());
+    check(&map, MAX_VALUE as u32)?;
+    Ok((map, values_at))
+}
+
+/// A data section, as an array of one value. `offset_of` finds a variable in the section.
+pub fn section(
+    btf: &Btf<'_>,
+    name: &str,
+    size: u64,
+    contents: &[u8],
+    offset_of: impl Fn(&str) -> Option<u64>,
+) -> Result<MapDefinition, Refusal> {
+    let constant = name.starts_with(".rodata");
+    let kind = if constant { MapKind::Constants } else { MapKind::Array } as u32;
+    let size = u32::try_from(size).unwrap_or(u32::MAX);
+    let mut map = empty(name, MapShape { kind, key_size: 4, value_size: size, max_entries: 1 });
+    check(&map, if constant { MAX_CONSTANTS } else { u32::MAX })?;
+    let mut room = TYPE_PARTS;
+    let variables = btf.variables(name).into_iter().take(TYPE_PARTS as usize);
+    let fields = variables.filter_map(|(name, id)| {
+        let (offset, layout) = (u32::try_from(offset_of(&name)?).ok()?, btf.layout(id, &mut room)?);
+        (offset.checked_add(layout.size())? <= size).then_some(Field { name, offset, layout })
+    });
+    map.key = Type::of_size(4);
+    map.value = Type::Struct { size, fields: fields.collect() };
+    map.initial = contents.to_vec();
+    if constant {
+        map.initial.resize(size as usize, 0);
+    }
+    Ok(map)
+}
+
+fn empty(name: &str, shape: MapShape) -> MapDefinition {
+    MapDefinition {
+        name: name.to_owned(),
+        shape,
+        key: Type::Bytes(0),
+        value: Type::Bytes(0),
+        initial: Vec::new(),
+        pinned: false,
+        rekeyed: false,
+    }
+}
+
+fn check(map: &MapDefinition, max_value: u32) -> Result<(), Refusal> {
+    let MapShape { key_size, value_size, max_entries, .. } = map.shape;
+    let (keys, values, entries) = match map.shape.kind() {
+        Some(MapKind::Ring | MapKind::Events) => (0..=0, 0..=0, u32::MAX),
+        Some(MapKind::Programs) => (4..=4, 4..=4, MAX_PROGRAMS),
+        Some(MapKind::Devices | MapKind::DeviceHash) => (4..=4, 4..=8, u32::MAX),
+        Some(MapKind::Timers) => (4..=4, 8..=8, MAX_TIMERS),
+        Some(MapKind::Prefix) => (5..=4 + MAX_PREFIX as u32, 1..=max_value, u32::MAX),
+        _ if map.shape.is_table() => (1..=MAX_KEY as u32, 1..=max_value, u32::MAX),
+        _ => (4..=4, 1..=max_value, u32::MAX),
+    };
+    let sizes = |what, size, range: std::ops::RangeInclusive<u32>| {
+        let allowed = match range.into_inner() {
+            (least, most) if least == most => least.to_string(),
+            (least, most) => format!("{least} to {most}"),
+        };
+        (format!("has {what} of {size} bytes"), format!("this type of map takes {allowed}"))
+    };
+    let is_word = |c: char| c.is_ascii_alphanumeric() || "_.".contains(c);
+    let (cause, help) = if map.name.is_empty() || map.name.len() >= MAP_NAME || !map.name.chars().all(is_word) {
+        ("has an unusable name".into(), format!("use fewer than {MAP_NAME} letters, digits, `_` and `.`"))
+    } else if !keys.contains(&key_size) {
+        sizes("keys", key_size, keys)
+    } else if !values.contains(&value_size) {
+        sizes("values", value_size, values)
+    } else if max_entries == 0 {
+        ("has no entries".into(), "set `max_entries`".into())
+    } else if max_entries > entries {
+        (format!("has {max_entries} entries"), format!("set `max_entries` to at most {entries}"))
+    } else if map.shape.is_ring() && (!max_entries.is_power_of_two() || max_entries < 4096) {
+        (format!("is {max_entries} bytes long"), "set `max_entries` to a power of two, at least 4096".into())
+    } else if map.shape.bytes() > MAX_BYTES {
+        (format!("needs {} MiB", map.shape.bytes() >> 20), format!("keep it within {} MiB", MAX_BYTES >> 20))
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::new(format!("map `{}` {cause}", map.name), help))
+}

@@ -30,7 +30,10 @@ pub fn write(out: &mut impl Write) -> Result {
     structure::<Context>(out)?;
     structure::<Range>(out)?;
     structure::<Send>(out)?;
-    HELPERS.iter().filter(|helper| helper.callers != Callers::Functions).try_for_each(|helper| declaration(out, helper))
+    HELPERS
+        .iter()
+        .filter(|helper| helper.callers != Callers::Functions)
+        .try_for_each(|helper| declaration(out, helper))
 }
 
 fn comment(out: &mut impl Write, indent: &str, lines: &[&str]) -> Result {

@@ -84,6 +84,7 @@ impl Counters {
         *value = value.wrapping_add(amount);
     }
 
+    #[inline(always)]
     pub fn get(&self, counter: Counter) -> u64 {
         self.0[counter as usize]
     }
@@ -99,10 +100,15 @@ impl Counters {
             .filter(|(counter, _)| counter.name().starts_with("drop_"));
         drops.map(|(_, value)| value).sum()
     }
+}
 
-    pub fn merge(&mut self, other: &Self) {
-        other
-            .iter()
-            .for_each(|(counter, value)| self.add(counter, value));
+impl core::iter::Sum for Counters {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |mut total, other| {
+            other
+                .iter()
+                .for_each(|(counter, value)| total.add(counter, value));
+            total
+        })
     }
 }

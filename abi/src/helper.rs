@@ -93,9 +93,26 @@ pub const LOOP: u32 = 181;
 use MapKind::{
     Array, DeviceHash, Devices, Hash, LaneArray, LaneHash, LaneLruHash, LruHash, Prefix,
 };
-const WRITABLE: &[MapKind] = &[Hash, Array, LaneHash, LaneArray, LruHash, LaneLruHash, Prefix];
-const READABLE: &[MapKind] =
-    &[Hash, Array, LaneHash, LaneArray, LruHash, LaneLruHash, Prefix, Devices, DeviceHash];
+const WRITABLE: &[MapKind] = &[
+    Hash,
+    Array,
+    LaneHash,
+    LaneArray,
+    LruHash,
+    LaneLruHash,
+    Prefix,
+];
+const READABLE: &[MapKind] = &[
+    Hash,
+    Array,
+    LaneHash,
+    LaneArray,
+    LruHash,
+    LaneLruHash,
+    Prefix,
+    Devices,
+    DeviceHash,
+];
 const DEVICES: &[MapKind] = &[Devices, DeviceHash];
 const PROGRAMS: &[MapKind] = &[MapKind::Programs];
 const EVENTS: &[MapKind] = &[MapKind::Events];

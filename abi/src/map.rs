@@ -129,7 +129,8 @@ impl MapShape {
         use MapKind::{LaneArray, LaneHash, LaneLruHash, Timers};
         matches!(
             self.kind(),
-            Some(LaneHash | LaneArray | LaneLruHash | Timers)) || self.is_ring()
+            Some(LaneHash | LaneArray | LaneLruHash | Timers)
+        ) || self.is_ring()
     }
 
     #[inline(always)]

@@ -39,17 +39,45 @@ struct Flattener<'o> {
 }
 
 /// Fails if the result would have more than `room` operations.
-pub fn flatten(object: &Object<'_>, function: &Function, policy: &Policy, room: usize) -> Result<Flat, Refusal> {
-    let flat = Flat { role: function.role, ops: Vec::new(), places: Vec::new(), frame_size: FRAME, stack_size: 0 };
-    let mut flattener = Flattener { object, policy, room, flat, callers: Vec::new(), frames: 1, most_frames: 1 };
+pub fn flatten(
+    object: &Object<'_>,
+    function: &Function,
+    policy: &Policy,
+    room: usize,
+) -> Result<Flat, Refusal> {
+    let flat = Flat {
+        role: function.role,
+        ops: Vec::new(),
+        places: Vec::new(),
+        frame_size: FRAME,
+        stack_size: 0,
+    };
+    let mut flattener = Flattener {
+        object,
+        policy,
+        room,
+        flat,
+        callers: Vec::new(),
+        frames: 1,
+        most_frames: 1,
+    };
     flattener.inline(function.start)?;
-    let Flattener { mut flat, most_frames, .. } = flattener;
+    let Flattener {
+        mut flat,
+        most_frames,
+        ..
+    } = flattener;
     if policy.proof == Proof::Confined {
-        flat.frame_size = frame_in_use(&flat.ops).clamp(FRAME, MAX_CONFINED_FRAME).next_multiple_of(64);
+        flat.frame_size = frame_in_use(&flat.ops)
+            .clamp(FRAME, MAX_CONFINED_FRAME)
+            .next_multiple_of(64);
     }
     flat.stack_size = flat.frame_size * most_frames;
     if flat.stack_size > MAX_STACK {
-        let cause = format!("`{}` needs a stack of {} bytes; the limit is {MAX_STACK}", function.name, flat.stack_size);
+        let cause = format!(
+            "`{}` needs a stack of {} bytes; the limit is {MAX_STACK}",
+            function.name, flat.stack_size
+        );
         return Err(Refusal::new(cause, "make its large variables static"));
     }
     Ok(flat)
@@ -64,19 +92,31 @@ fn frame_in_use(ops: &[Op]) -> u32 {
         if let Some(access) = op.access().filter(|access| is_frame[access.base]) {
             lowest = lowest.min(access.offset);
         }
-        if let Op::Alu { alu, target, source, .. } = *op {
+        if let Op::Alu {
+            alu,
+            target,
+            source,
+            ..
+        } = *op
+        {
             if let (Alu::Add, true, Operand::Immediate(offset)) = (alu, is_frame[target], source) {
                 lowest = lowest.min(offset as i64);
             }
             let copies = (alu, source) == (Alu::Move, Operand::Register(FRAME_POINTER));
-            is_frame[target] = copies || (alu == Alu::Add && is_frame[target] && matches!(source, Operand::Register(_)));
+            is_frame[target] = copies
+                || (alu == Alu::Add && is_frame[target] && matches!(source, Operand::Register(_)));
         }
     }
     lowest.unsigned_abs().min(u32::MAX.into()) as u32
 }
 
 fn assign(target: Register, source: Operand) -> Op {
-    Op::Alu { alu: Alu::Move, wide: true, target, source }
+    Op::Alu {
+        alu: Alu::Move,
+        wide: true,
+        target,
+        source,
+    }
 }
 
 /// The number that stands for a callback's address.
@@ -85,7 +125,10 @@ fn callback_number(place: Place) -> Operand {
 }
 
 fn after(place: Place, distance: i64) -> Place {
-    Place { slot: place.slot.wrapping_add_signed(distance as isize + 1), ..place }
+    Place {
+        slot: place.slot.wrapping_add_signed(distance as isize + 1),
+        ..place
+    }
 }
 
 impl Flattener<'_> {
@@ -98,7 +141,9 @@ impl Flattener<'_> {
             return Ok(());
         }
         Err(Refusal::new(
-            format!("the program has more than {MAX_OPERATIONS} instructions, counting each call's callee"),
+            format!(
+                "the program has more than {MAX_OPERATIONS} instructions, counting each call's callee"
+            ),
             "unroll fewer loops, and call large functions from fewer places",
         ))
     }
@@ -125,7 +170,10 @@ impl Flattener<'_> {
     }
 
     /// The instructions that `start` can reach without a call, by slot; and the jumps' targets.
-    fn read(&self, start: Place) -> Result<(BTreeMap<usize, Instruction>, BTreeSet<usize>), Refusal> {
+    fn read(
+        &self,
+        start: Place,
+    ) -> Result<(BTreeMap<usize, Instruction>, BTreeSet<usize>), Refusal> {
         let (mut body, mut targets) = (BTreeMap::new(), BTreeSet::from([start.slot]));
         let mut pending = vec![(start, start)];
         while let Some((place, from)) = pending.pop() {
@@ -135,9 +183,20 @@ impl Flattener<'_> {
             self.check_room(body.len() / 2)?;
             let code = self.object.sections[place.section].code;
             let instruction = decode::decode(code, place.slot).map_err(|found| {
-                let at = if place.slot < code.len() / decode::SIZE { place } else { from };
-                let cause = format!("instruction {} is {found}, which Weft does not run", at.slot);
-                self.refuse(at, cause, "keep to what `clang --target=bpfel -mcpu=v4` makes of plain C")
+                let at = if place.slot < code.len() / decode::SIZE {
+                    place
+                } else {
+                    from
+                };
+                let cause = format!(
+                    "instruction {} is {found}, which Weft does not run",
+                    at.slot
+                );
+                self.refuse(
+                    at,
+                    cause,
+                    "keep to what `clang --target=bpfel -mcpu=v4` makes of plain C",
+                )
             })?;
             body.insert(place.slot, instruction);
             match instruction {
@@ -156,9 +215,10 @@ impl Flattener<'_> {
 
     fn callback(&self, place: Place, instruction: Instruction) -> Option<Place> {
         match (instruction, self.symbol(place)?) {
-            (Instruction::Constant(_, addend), &Symbol::Code { section, offset }) => {
-                Some(Place { section, slot: offset.wrapping_add(addend) as usize / decode::SIZE })
-            }
+            (Instruction::Constant(_, addend), &Symbol::Code { section, offset }) => Some(Place {
+                section,
+                slot: offset.wrapping_add(addend) as usize / decode::SIZE,
+            }),
             _ => None,
         }
     }
@@ -166,7 +226,10 @@ impl Flattener<'_> {
     fn inline(&mut self, start: Place) -> Result<(), Refusal> {
         let (body, targets) = self.read(start)?;
         let at = |slot| Place { slot, ..start };
-        let mut callbacks: Vec<_> = body.iter().filter_map(|(&slot, &instruction)| self.callback(at(slot), instruction)).collect();
+        let mut callbacks: Vec<_> = body
+            .iter()
+            .filter_map(|(&slot, &instruction)| self.callback(at(slot), instruction))
+            .collect();
         callbacks.sort_by_key(|place| (place.section, place.slot));
         callbacks.dedup();
         self.callers.push((start, callbacks));
@@ -181,19 +244,25 @@ impl Flattener<'_> {
             match instruction {
                 Instruction::Plain(op) if !targets.contains(&slot) && self.fuse(op, place) => {}
                 Instruction::Plain(op) => drop(self.emit(op, place)?),
-                Instruction::Constant(target, value) => drop(self.emit(self.constant(place, target, value)?, place)?),
+                Instruction::Constant(target, value) => {
+                    drop(self.emit(self.constant(place, target, value)?, place)?)
+                }
                 Instruction::Jump(condition, distance) => {
                     let op = condition.map_or(Op::Jump(0), |condition| Op::Branch(condition, 0));
                     jumps.push((self.emit(op, place)?, after(place, distance).slot));
                 }
                 Instruction::Helper(LOOP) => self.repeat(place)?,
-                Instruction::Helper(number) => drop(self.emit(Op::Call(self.helper(place, number)?), place)?),
+                Instruction::Helper(number) => {
+                    drop(self.emit(Op::Call(self.helper(place, number)?), place)?)
+                }
                 Instruction::Local(distance) => self.call(place, self.callee(place, distance)?)?,
                 Instruction::Exit if self.callers.len() == 1 => drop(self.emit(Op::Exit, place)?),
                 Instruction::Exit => returns.push(self.emit(Op::Jump(0), place)?),
             }
         }
-        jumps.into_iter().for_each(|(jump, slot)| self.point(jump, index_of[&slot]));
+        jumps
+            .into_iter()
+            .for_each(|(jump, slot)| self.point(jump, index_of[&slot]));
         returns.into_iter().for_each(|jump| self.point_here(jump));
         self.callers.pop();
         Ok(())
@@ -201,17 +270,43 @@ impl Flattener<'_> {
 
     /// Without 32-bit instructions, clang extends a word by shifting it up and down again.
     fn fuse(&mut self, op: Op, place: Place) -> bool {
-        let shift = |alu, target| Op::Alu { alu, wide: true, target, source: Operand::Immediate(32) };
-        let Op::Alu { target, .. } = op else { return false };
-        let follows = self.flat.places.last().is_some_and(|&last| after(last, 0) == place);
-        let Some(last) = self.flat.ops.last_mut().filter(|last| follows && **last == shift(Alu::ShiftLeft, target)) else {
+        let shift = |alu, target| Op::Alu {
+            alu,
+            wide: true,
+            target,
+            source: Operand::Immediate(32),
+        };
+        let Op::Alu { target, .. } = op else {
+            return false;
+        };
+        let follows = self
+            .flat
+            .places
+            .last()
+            .is_some_and(|&last| after(last, 0) == place);
+        let Some(last) = self
+            .flat
+            .ops
+            .last_mut()
+            .filter(|last| follows && **last == shift(Alu::ShiftLeft, target))
+        else {
             return false;
         };
         let source = Operand::Register(target);
         if op == shift(Alu::ShiftRight, target) {
-            *last = Op::Alu { alu: Alu::Move, wide: false, target, source };
+            *last = Op::Alu {
+                alu: Alu::Move,
+                wide: false,
+                target,
+                source,
+            };
         } else if op == shift(Alu::SignedShiftRight, target) {
-            *last = Op::Alu { alu: Alu::Extend(32), wide: true, target, source };
+            *last = Op::Alu {
+                alu: Alu::Extend(32),
+                wide: true,
+                target,
+                source,
+            };
         } else {
             return false;
         }
@@ -220,7 +315,11 @@ impl Flattener<'_> {
 
     fn undefined(&self, place: Place, name: &str) -> Refusal {
         let cause = format!("the program uses `{name}`, which the object does not define");
-        self.refuse(place, cause, "define it; there are no kernel functions, kernel variables or C library here")
+        self.refuse(
+            place,
+            cause,
+            "define it; there are no kernel functions, kernel variables or C library here",
+        )
     }
 
     fn constant(&self, place: Place, target: Register, value: u64) -> Result<Op, Refusal> {
@@ -231,14 +330,23 @@ impl Flattener<'_> {
             Some(&Symbol::Map(map)) => Op::Map { target, map },
             Some(Symbol::Declared) => {
                 let map = self.object.declared.get(&value).copied();
-                Op::Map { target, map: map.ok_or_else(|| Refusal::malformed("a relocation names no map"))? }
+                Op::Map {
+                    target,
+                    map: map.ok_or_else(|| Refusal::malformed("a relocation names no map"))?,
+                }
             }
             Some(&Symbol::Data { map, offset }) => {
                 let offset = offset.wrapping_add(value);
                 if offset > self.object.maps[map].shape.value_size.into() {
-                    return Err(Refusal::malformed("a relocation points outside its section"));
+                    return Err(Refusal::malformed(
+                        "a relocation points outside its section",
+                    ));
                 }
-                Op::Data { target, map, offset: offset as u32 }
+                Op::Data {
+                    target,
+                    map,
+                    offset: offset as u32,
+                }
             }
             Some(Symbol::Undefined(name)) => return Err(self.undefined(place, name)),
             Some(Symbol::Code { .. }) | None => assign(target, Operand::Immediate(value)),
@@ -248,13 +356,23 @@ impl Flattener<'_> {
     fn helper(&self, place: Place, number: u32) -> Result<&'static Helper, Refusal> {
         let mut known = HELPERS.iter().chain(self.policy.helpers.iter().copied());
         let Some(helper) = known.find(|helper| helper.number == number) else {
-            let cause = format!("the program calls {}, which Weft does not provide", crate::prove::linux_name(number));
+            let cause = format!(
+                "the program calls {}, which Weft does not provide",
+                crate::prove::linux_name(number)
+            );
             return Err(self.refuse(place, cause, "docs/handlers.md lists the helpers"));
         };
         match (helper.callers, self.flat.role) {
             (Callers::Protocols, Role::Function) | (Callers::Functions, Role::Handler(_)) => {
-                let cause = format!("the program calls `{}`, which is not for this type of program", helper.name);
-                Err(self.refuse(place, cause, "`weft_*` helpers are for protocols, and XDP's for functions"))
+                let cause = format!(
+                    "the program calls `{}`, which is not for this type of program",
+                    helper.name
+                );
+                Err(self.refuse(
+                    place,
+                    cause,
+                    "`weft_*` helpers are for protocols, and XDP's for functions",
+                ))
             }
             _ if Op::Call(helper).is_tail_call() && self.callers.len() > 1 => Err(self.refuse(
                 place,
@@ -268,13 +386,23 @@ impl Flattener<'_> {
     fn callee(&self, place: Place, distance: i64) -> Result<Place, Refusal> {
         match self.symbol(place) {
             None => Ok(after(place, distance)),
-            Some(&Symbol::Code { section, offset }) => Ok(after(Place { section, slot: offset as usize / decode::SIZE }, distance)),
+            Some(&Symbol::Code { section, offset }) => Ok(after(
+                Place {
+                    section,
+                    slot: offset as usize / decode::SIZE,
+                },
+                distance,
+            )),
             Some(Symbol::Undefined(name)) => Err(self.undefined(place, name)),
             Some(_) => Err(Refusal::malformed("a call names data")),
         }
     }
 
-    fn in_frame(&mut self, place: Place, body: impl FnOnce(&mut Self) -> Result<(), Refusal>) -> Result<(), Refusal> {
+    fn in_frame(
+        &mut self,
+        place: Place,
+        body: impl FnOnce(&mut Self) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
         self.emit(Op::Enter, place)?;
         self.frames += 1;
         self.most_frames = self.most_frames.max(self.frames);
@@ -289,7 +417,11 @@ impl Flattener<'_> {
 
     fn call(&mut self, place: Place, callee: Place) -> Result<(), Refusal> {
         if self.is_running(callee) {
-            return Err(self.refuse(place, "the program is recursive".into(), "use a loop instead"));
+            return Err(self.refuse(
+                place,
+                "the program is recursive".into(),
+                "use a loop instead",
+            ));
         }
         if self.callers.len() == MAX_CALLS {
             let cause = format!("the program's calls nest more than {MAX_CALLS} deep");
@@ -300,24 +432,71 @@ impl Flattener<'_> {
 
     /// `bpf_loop`: a loop for each callback that the nearest function to name any names.
     fn repeat(&mut self, place: Place) -> Result<(), Refusal> {
-        let branch = |test, wide, left, right| Op::Branch(Condition { test, wide, left, right }, 0);
+        let branch = |test, wide, left, right| {
+            Op::Branch(
+                Condition {
+                    test,
+                    wide,
+                    left,
+                    right,
+                },
+                0,
+            )
+        };
         let (zero, register) = (Operand::Immediate(0), Operand::Register);
-        let named = self.callers.iter().rev().map(|(_, callbacks)| callbacks).find(|callbacks| !callbacks.is_empty());
-        let callbacks: Vec<_> = named.into_iter().flatten().copied().filter(|&callback| !self.is_running(callback)).collect();
+        let named = self
+            .callers
+            .iter()
+            .rev()
+            .map(|(_, callbacks)| callbacks)
+            .find(|callbacks| !callbacks.is_empty());
+        let callbacks: Vec<_> = named
+            .into_iter()
+            .flatten()
+            .copied()
+            .filter(|&callback| !self.is_running(callback))
+            .collect();
         let (count, index, context) = (6, 7, 8);
         let mut ends = Vec::new();
         let bad_flags = self.emit(branch(Test::NotEqual, true, 4, zero), place)?;
         for callback in callbacks {
-            let other = self.emit(branch(Test::NotEqual, true, 2, callback_number(callback)), place)?;
+            let other = self.emit(
+                branch(Test::NotEqual, true, 2, callback_number(callback)),
+                place,
+            )?;
             self.in_frame(place, |this| {
-                this.emit(Op::Alu { alu: Alu::Move, wide: false, target: count, source: register(1) }, place)?;
+                this.emit(
+                    Op::Alu {
+                        alu: Alu::Move,
+                        wide: false,
+                        target: count,
+                        source: register(1),
+                    },
+                    place,
+                )?;
                 this.emit(assign(index, zero), place)?;
                 this.emit(assign(context, register(3)), place)?;
-                let head = this.emit(branch(Test::AtLeast { signed: false }, true, index, register(count)), place)?;
+                let head = this.emit(
+                    branch(
+                        Test::AtLeast { signed: false },
+                        true,
+                        index,
+                        register(count),
+                    ),
+                    place,
+                )?;
                 this.emit(assign(1, register(index)), place)?;
                 this.emit(assign(2, register(context)), place)?;
                 this.call(place, callback)?;
-                this.emit(Op::Alu { alu: Alu::Add, wide: true, target: index, source: Operand::Immediate(1) }, place)?;
+                this.emit(
+                    Op::Alu {
+                        alu: Alu::Add,
+                        wide: true,
+                        target: index,
+                        source: Operand::Immediate(1),
+                    },
+                    place,
+                )?;
                 let again = this.emit(branch(Test::Equal, false, 0, zero), place)?;
                 this.point(again, head);
                 this.point_here(head);

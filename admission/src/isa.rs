@@ -49,10 +49,18 @@ pub enum Test {
     /// Some bit is set in both.
     Any,
     None,
-    Less { signed: bool },
-    AtMost { signed: bool },
-    Greater { signed: bool },
-    AtLeast { signed: bool },
+    Less {
+        signed: bool,
+    },
+    AtMost {
+        signed: bool,
+    },
+    Greater {
+        signed: bool,
+    },
+    AtLeast {
+        signed: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,16 +85,44 @@ pub enum Atomic {
 /// Jump targets are indices into the same list. `wide` means 64 bits, as against 32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
-    Alu { alu: Alu, wide: bool, target: Register, source: Operand },
+    Alu {
+        alu: Alu,
+        wide: bool,
+        target: Register,
+        source: Operand,
+    },
     /// Keeps the low `bits`, and reverses their bytes if `swap`.
-    Order { target: Register, bits: u32, swap: bool },
+    Order {
+        target: Register,
+        bits: u32,
+        swap: bool,
+    },
     /// Loads a map's handle.
-    Map { target: Register, map: usize },
+    Map {
+        target: Register,
+        map: usize,
+    },
     /// Loads a pointer into a data section.
-    Data { target: Register, map: usize, offset: u32 },
-    Load { target: Register, from: Access, signed: bool },
-    Store { to: Access, source: Operand },
-    Atomic { atomic: Atomic, at: Access, source: Register, fetch: bool },
+    Data {
+        target: Register,
+        map: usize,
+        offset: u32,
+    },
+    Load {
+        target: Register,
+        from: Access,
+        signed: bool,
+    },
+    Store {
+        to: Access,
+        source: Operand,
+    },
+    Atomic {
+        atomic: Atomic,
+        at: Access,
+        source: Register,
+        fetch: bool,
+    },
     Jump(usize),
     Branch(Condition, usize),
     Call(&'static Helper),
@@ -115,7 +151,9 @@ impl Op {
 
     pub fn access(&self) -> Option<Access> {
         match *self {
-            Self::Load { from: at, .. } | Self::Store { to: at, .. } | Self::Atomic { at, .. } => Some(at),
+            Self::Load { from: at, .. } | Self::Store { to: at, .. } | Self::Atomic { at, .. } => {
+                Some(at)
+            }
             _ => None,
         }
     }
@@ -201,7 +239,8 @@ impl Test {
     }
 
     pub fn is_signed(self) -> bool {
-        !matches!(self, Self::Equal | Self::NotEqual | Self::Any | Self::None) && self == self.signed()
+        !matches!(self, Self::Equal | Self::NotEqual | Self::Any | Self::None)
+            && self == self.signed()
     }
 
     /// The same test of signed numbers.

@@ -81,13 +81,23 @@ pub fn digest(object: &[u8]) -> [u8; 32] {
 /// Admits an ELF object that holds a protocol's handlers, or XDP programs.
 pub fn admit(object: &[u8], policy: &Policy) -> Result<Program, Refusal> {
     let budget = Budget::start(policy);
-    examine(Object::parse(object, policy)?, digest(object), policy, &budget)
+    examine(
+        Object::parse(object, policy)?,
+        digest(object),
+        policy,
+        &budget,
+    )
 }
 
 /// Admits bare instructions as an XDP program without maps.
 pub fn admit_instructions(instructions: &[u8], policy: &Policy) -> Result<Program, Refusal> {
     let budget = Budget::start(policy);
-    examine(Object::bare(instructions), digest(instructions), policy, &budget)
+    examine(
+        Object::bare(instructions),
+        digest(instructions),
+        policy,
+        &budget,
+    )
 }
 
 fn examine(
@@ -150,7 +160,10 @@ fn worst_case(entries: &[Entry], costs: &[u64], main: usize) -> u64 {
         entry if entry.role != Role::Function => dearest,
         entry if !calls_on(entry) => costs[main],
         _ => {
-            let callers = entries.iter().zip(costs).filter(|(entry, _)| calls_on(entry));
+            let callers = entries
+                .iter()
+                .zip(costs)
+                .filter(|(entry, _)| calls_on(entry));
             let dearest_caller = callers.map(|(_, &cost)| cost).max().unwrap_or(0);
             let between = u64::from(weft_abi::function::MAX_TAIL_CALLS) - 1;
             costs[main] + between * dearest_caller + dearest

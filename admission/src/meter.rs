@@ -66,7 +66,12 @@ pub(crate) struct Budget {
 impl Budget {
     pub fn start(policy: &Policy) -> Self {
         let (time, memory) = (policy.max_time, policy.max_memory);
-        Self { started: Instant::now(), time, bytes_before: BYTES.get(), memory }
+        Self {
+            started: Instant::now(),
+            time,
+            bytes_before: BYTES.get(),
+            memory,
+        }
     }
 
     pub fn check(&self) -> Result<(), Objection> {
@@ -78,7 +83,12 @@ impl Budget {
         } else {
             return Ok(());
         };
-        let help = "simplify its loops, or split it with tail calls; or have it certified elsewhere";
-        Err(Objection { cause, help: help.into(), ..Objection::default() })
+        let help =
+            "simplify its loops, or split it with tail calls; or have it certified elsewhere";
+        Err(Objection {
+            cause,
+            help: help.into(),
+            ..Objection::default()
+        })
     }
 }

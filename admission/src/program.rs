@@ -97,9 +97,18 @@ struct Shape {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Type {
     /// Of 1, 2, 4 or 8 bytes.
-    Integer { size: u32, signed: bool },
-    Array { element: Box<Type>, count: u32 },
-    Struct { size: u32, fields: Vec<Field> },
+    Integer {
+        size: u32,
+        signed: bool,
+    },
+    Array {
+        element: Box<Type>,
+        count: u32,
+    },
+    Struct {
+        size: u32,
+        fields: Vec<Field>,
+    },
     /// Anything else.
     Bytes(u32),
 }
@@ -122,7 +131,10 @@ impl Type {
     /// The type of something that the source gives only a size.
     pub(crate) fn of_size(size: u32) -> Self {
         match size {
-            1 | 2 | 4 | 8 => Self::Integer { size, signed: false },
+            1 | 2 | 4 | 8 => Self::Integer {
+                size,
+                signed: false,
+            },
             _ => Self::Bytes(size),
         }
     }

@@ -38,23 +38,43 @@ pub(crate) struct Objection {
 
 impl Objection {
     pub fn at(op: usize, cause: impl Into<String>, help: impl Into<String>) -> Self {
-        Self { op: Some(op), cause: cause.into(), note: String::new(), help: help.into() }
+        Self {
+            op: Some(op),
+            cause: cause.into(),
+            note: String::new(),
+            help: help.into(),
+        }
     }
 
     pub fn noting(self, note: impl Into<String>) -> Self {
-        Self { note: note.into(), ..self }
+        Self {
+            note: note.into(),
+            ..self
+        }
     }
 
     pub fn about(self, entry: &str, source: Option<Source>) -> Refusal {
         let cause = format!("`{entry}` {}", self.cause);
-        Refusal(Box::new(Parts { cause, source, note: self.note, help: self.help, unproven: true }))
+        Refusal(Box::new(Parts {
+            cause,
+            source,
+            note: self.note,
+            help: self.help,
+            unproven: true,
+        }))
     }
 }
 
 impl Refusal {
     pub fn new(cause: impl Into<String>, help: impl Into<String>) -> Self {
         let (cause, help) = (cause.into(), help.into());
-        Self(Box::new(Parts { cause, source: None, note: String::new(), help, unproven: false }))
+        Self(Box::new(Parts {
+            cause,
+            source: None,
+            note: String::new(),
+            help,
+            unproven: false,
+        }))
     }
 
     /// The program's worst case is above the tenant's limit.
@@ -100,9 +120,21 @@ fn expression_length(text: &str) -> usize {
 
 impl fmt::Display for Refusal {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Parts { cause, source, note, help, .. } = &*self.0;
+        let Parts {
+            cause,
+            source,
+            note,
+            help,
+            ..
+        } = &*self.0;
         writeln!(out, "error: {}", plain(cause))?;
-        let Some(Source { file, line, column, text }) = source else {
+        let Some(Source {
+            file,
+            line,
+            column,
+            text,
+        }) = source
+        else {
             if !note.is_empty() {
                 writeln!(out, "   = note: {}", plain(note))?;
             }
@@ -115,10 +147,19 @@ impl fmt::Display for Refusal {
             None => text.len() - text.trim_start().len(),
         };
         let rest: String = text.chars().skip(indent).collect();
-        let marks = format!("{}{} {}", " ".repeat(indent), "^".repeat(expression_length(&rest)), plain(note));
+        let marks = format!(
+            "{}{} {}",
+            " ".repeat(indent),
+            "^".repeat(expression_length(&rest)),
+            plain(note)
+        );
         writeln!(out, "{margin}--> {}:{line}:{column}", plain(file))?;
         if !text.is_empty() {
-            writeln!(out, "{margin} |\n{line} | {text}\n{margin} | {}", marks.trim_end())?;
+            writeln!(
+                out,
+                "{margin} |\n{line} | {text}\n{margin} | {}",
+                marks.trim_end()
+            )?;
         } else if !note.is_empty() {
             writeln!(out, "{margin} = note: {}", plain(note))?;
         }

@@ -12,7 +12,6 @@ const BURST: usize = 64;
 /// How far ahead of a queue's oldest entry to fetch, once it is known to hold more than one.
 const PREFETCH: usize = 512;
 
-#[cfg_attr(not(weft_bitcode), expect(dead_code, reason = "only images run handlers"))]
 pub(crate) struct Burst<'b, 'a, H> {
     pub lane: &'b mut Lane<'a>,
     pub slot: &'b mut Slot<'a>,
@@ -21,7 +20,10 @@ pub(crate) struct Burst<'b, 'a, H> {
     pub handlers: H,
 }
 
-#[cfg_attr(not(weft_bitcode), expect(dead_code, reason = "only images run handlers"))]
+#[cfg_attr(
+    not(weft_bitcode),
+    expect(dead_code, reason = "only images run handlers")
+)]
 impl<H: Fn(Event, &mut Run<'_, '_>) -> u64> Burst<'_, '_, H> {
     /// Returns `DONE`, `DROP` or `AGAIN`, having counted any drop.
     #[inline(always)]

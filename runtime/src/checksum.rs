@@ -45,7 +45,11 @@ impl Sum {
         let sum = |bytes: Shared<'_>, seed: u32| {
             let whole = bytes.len() & !3;
             let word = |at| bytes.word_at(at).map_or(0, u64::from);
-            let byte = |at: usize| bytes.read::<u8>(at).map_or(0, |b| u64::from(b) << (at % 4 * 8));
+            let byte = |at: usize| {
+                bytes
+                    .read::<u8>(at)
+                    .map_or(0, |b| u64::from(b) << (at % 4 * 8))
+            };
             let words: u64 = (0..whole / 4).map(|index| word(4 * index)).sum();
             let sum = words + (whole..bytes.len()).map(byte).sum::<u64>() + u64::from(seed);
             (sum.wrapping_add(sum.rotate_left(32)) >> 32) as u32

@@ -19,7 +19,7 @@ impl Buffer {
     pub const HEADROOM: usize = 256;
     /// The most bytes in a frame.
     pub const FRAME: usize = 2048;
-    pub const SIZE: usize = Self::HEADROOM + Self::FRAME;
+    pub const SIZE: usize = Self::HEADROOM + Self::FRAME + Packet::SLACK;
 
     /// # Safety
     /// `start` points to [`Buffer::SIZE`] initialised bytes that nothing else uses, and that
@@ -131,15 +131,45 @@ impl Frame {
         unsafe { self.raw().as_mut() }
     }
 
-    /// The frame as a function may write and resize it, if it has the headroom.
+    /// The frame as a function may write and resize it.
     ///
     /// # Safety
     /// The frame is not used or dropped until the last use of the packet.
     #[inline(always)]
-    pub unsafe fn lend<'p>(&mut self) -> Option<Packet<'p>> {
+    pub unsafe fn lend<'p>(&mut self) -> Packet<'p> {
+        if self.start() != Buffer::HEADROOM {
+            self.recentre();
+        }
         // SAFETY: the caller's promise.
         let buffer = unsafe { Shared::from_raw(self.buffer.0, Buffer::SIZE) };
-        Packet::new(buffer, self.start.into(), self.len.into())
+        Packet::new(buffer, self.start.into(), self.len.into()).unwrap_or_default()
+    }
+
+    /// Moves the frame to where a new one starts, cutting it to [`Buffer::FRAME`] bytes.
+    #[cold]
+    fn recentre(&mut self) {
+        self.truncate(Buffer::FRAME);
+        // SAFETY: both ranges are within the buffer.
+        unsafe {
+            self.buffer
+                .0
+                .add(Buffer::HEADROOM)
+                .copy_from(self.raw().cast(), self.len.into())
+        };
+        self.start = Buffer::HEADROOM as u16;
+    }
+
+    /// Adds zeros to make `len` bytes, so that a device does not pad with what the buffer last held.
+    #[inline(always)]
+    pub fn pad(&mut self, len: usize) {
+        let old = usize::from(self.len);
+        if old < len {
+            self.len = len.min(Buffer::SIZE - self.start()) as u16;
+            self.bytes_mut()
+                .iter_mut()
+                .skip(old)
+                .for_each(|byte| *byte = 0);
+        }
     }
 
     /// The frame as a handler may write it.
@@ -213,6 +243,11 @@ impl Outbox {
             place.write(frame);
             self.sent_len += 1;
         }
+    }
+
+    #[inline(always)]
+    pub fn has_sent(&self) -> bool {
+        self.sent_len > 0
     }
 
     /// Takes the sent frames, oldest first.

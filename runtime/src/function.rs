@@ -25,13 +25,29 @@ pub struct Packet<'p> {
 }
 
 impl<'p> Packet<'p> {
-    /// The packet at `start` of `buffer`, if it has [`HEADROOM`] and is at most [`MAX_DATA`] long.
+    /// No packet grows into this many bytes at its buffer's end, so they can always be read.
+    pub const SLACK: usize = 128;
+
+    /// The packet at `start` of `buffer`, if it has [`HEADROOM`] and [`Packet::SLACK`], and is at
+    /// most [`MAX_DATA`] long.
     #[inline(always)]
     pub fn new(buffer: Shared<'p>, start: usize, len: usize) -> Option<Self> {
         let buffer = buffer.skip(start.checked_sub(HEADROOM)?)?;
-        let buffer = buffer.range(0, buffer.len().min(HEADROOM + MAX_DATA))?;
+        let buffer = buffer.range(
+            0,
+            buffer
+                .len()
+                .checked_sub(Self::SLACK)?
+                .min(HEADROOM + MAX_DATA),
+        )?;
         buffer.range(HEADROOM, len)?;
-        Some(Self { buffer, start: HEADROOM as u16, len: len as u16, verdict: 0, device: 0 })
+        Some(Self {
+            buffer,
+            start: HEADROOM as u16,
+            len: len as u16,
+            verdict: 0,
+            device: 0,
+        })
     }
 
     /// An unknown verdict counts as [`Verdict::Aborted`], as does a fault.
@@ -48,13 +64,18 @@ impl<'p> Packet<'p> {
 
     #[inline(always)]
     pub fn bytes(&self) -> Shared<'p> {
-        self.buffer.range(self.start.into(), self.len.into()).unwrap_or_default()
+        self.buffer
+            .range(self.start.into(), self.len.into())
+            .unwrap_or_default()
     }
 
     /// The packet as it was made. A function runs on it from there, whatever the last one did.
     #[inline(always)]
     pub(crate) fn open(&self, queue: u32) -> (Shared<'p>, Window<'p>) {
-        let data = self.buffer.range(HEADROOM, self.len.into()).unwrap_or_default();
+        let data = self
+            .buffer
+            .range(HEADROOM, self.len.into())
+            .unwrap_or_default();
         let context = XdpContext {
             data: region::DATA_START,
             data_end: region::DATA_START + u32::from(data.len() as u16),
@@ -63,7 +84,15 @@ impl<'p> Packet<'p> {
             rx_queue_index: queue,
             egress_ifindex: 0,
         };
-        (data, Window { context, buffer: self.buffer, own: region::DATA_START, device: 0 })
+        (
+            data,
+            Window {
+                context,
+                buffer: self.buffer,
+                own: region::DATA_START,
+                device: 0,
+            },
+        )
     }
 
     #[inline(always)]
@@ -87,7 +116,12 @@ pub struct Window<'p> {
 impl Default for Window<'_> {
     #[inline(always)]
     fn default() -> Self {
-        Self { context: XdpContext::zeroed(), buffer: Shared::default(), own: 0, device: 0 }
+        Self {
+            context: XdpContext::zeroed(),
+            buffer: Shared::default(),
+            own: 0,
+            device: 0,
+        }
     }
 }
 
@@ -95,7 +129,9 @@ impl<'p> Window<'p> {
     #[inline(always)]
     fn between(&self, from: i64, to: i64) -> Result<Shared<'p>, Errno> {
         let offset = (from - i64::from(LOWEST)) as usize;
-        self.buffer.range(offset, (to - from) as usize).ok_or(EINVAL)
+        self.buffer
+            .range(offset, (to - from) as usize)
+            .ok_or(EINVAL)
     }
 
     /// The starts of the metadata and of the packet, and the packet's end.
@@ -158,7 +194,8 @@ impl Run<'_, '_> {
             window.own = meta as u32;
         }
         let context = &mut window.context;
-        (context.data_meta, context.data, context.data_end) = (meta as u32, data as u32, end as u32);
+        (context.data_meta, context.data, context.data_end) =
+            (meta as u32, data as u32, end as u32);
         Ok(0)
     }
 }

@@ -93,7 +93,11 @@ impl Argument {
     /// # Safety
     /// The argument is a map, and `key` is a key of it.
     #[inline(always)]
-    unsafe fn keyed<'h>(self, run: &Run<'_, 'h>, key: Self) -> Result<(Map<'h>, u32, &'h [u8]), Errno> {
+    unsafe fn keyed<'h>(
+        self,
+        run: &Run<'_, 'h>,
+        key: Self,
+    ) -> Result<(Map<'h>, u32, &'h [u8]), Errno> {
         // SAFETY: the caller's promise.
         unsafe {
             let (map, index) = self.map(run)?;
@@ -389,7 +393,11 @@ helpers! {
 }
 
 #[inline(always)]
-fn packet_range<'r>(run: &Run<'r, '_>, offset: Argument, length: Argument) -> Result<Shared<'r>, Errno> {
+fn packet_range<'r>(
+    run: &Run<'r, '_>,
+    offset: Argument,
+    length: Argument,
+) -> Result<Shared<'r>, Errno> {
     let (offset, length) = (offset.number() as u32 as usize, length.number());
     if offset > 0xffff || length > 0xffff {
         return Err(EFAULT);
@@ -407,6 +415,8 @@ fn read_into(to: Shared<'_>, from: Shared<'_>, offset: usize) -> Result<u64, Err
     to.copy_from(0, source);
     // The handler may check this copy, so LLVM must not go back to the original for it.
     // SAFETY: no instruction; LLVM only has to assume that the original has changed.
-    unsafe { core::arch::asm!("/* {} */", in(reg) source.start().as_ptr(), options(nostack, preserves_flags)) };
+    unsafe {
+        core::arch::asm!("/* {} */", in(reg) source.start().as_ptr(), options(nostack, preserves_flags))
+    };
     Ok(0)
 }

@@ -48,8 +48,16 @@ impl EntryPoints {
     ) {
         let none = NonNull::dangling();
         let (event, number, frames) = match work {
-            Work::Packets(frames) => (Event::Receive as usize, frames.len(), NonNull::from(frames).cast()),
-            Work::Errors(frames) => (Event::Error as usize, frames.len(), NonNull::from(frames).cast()),
+            Work::Packets(frames) => (
+                Event::Receive as usize,
+                frames.len(),
+                NonNull::from(frames).cast(),
+            ),
+            Work::Errors(frames) => (
+                Event::Error as usize,
+                frames.len(),
+                NonNull::from(frames).cast(),
+            ),
             Work::Queue(index) => (Event::Queue as usize, index, none),
             Work::Timers => (Event::Timer as usize, 0, none),
             Work::Flush => (Event::Flush as usize, 0, none),

@@ -121,7 +121,9 @@ impl Slot<'_> {
     #[inline(always)]
     pub fn publish(&mut self) {
         while self.unpublished != 0 {
-            crate::map::ring::publish(self.maps[self.unpublished.trailing_zeros() as usize % MAX_MAPS]);
+            crate::map::ring::publish(
+                self.maps[self.unpublished.trailing_zeros() as usize % MAX_MAPS],
+            );
             self.unpublished &= self.unpublished - 1;
         }
     }

@@ -41,6 +41,10 @@ impl<'a> Ring<'a> {
         })
     }
 
+    pub fn is_open(&self) -> bool {
+        self.capacity > 0
+    }
+
     /// Says whether the guest waits to be rung for this queue. A full fence must follow.
     #[inline]
     pub fn set_guest_sleeps(&self, sleeps: bool) {
@@ -194,6 +198,13 @@ impl<'a> Consumer<'a> {
     #[inline(always)]
     pub fn peek(&self) -> Result<Option<Shared<'a>>, QueueError> {
         self.ring.entry(self.head)
+    }
+
+    /// True unless the queue is empty or closed.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        let word = self.ring.memory.word32(RECORDS_AT + self.head);
+        word.is_some_and(|word| word.load(Relaxed) != 0)
     }
 
     /// Steps past the entry that [`Consumer::peek`] returned.

@@ -22,8 +22,14 @@ pub struct Trace {
 
 impl Default for Trace {
     fn default() -> Self {
-        let line = Line { format: [0; _], values: [0; _] };
-        Self { lines: [line; _], count: 0 }
+        let line = Line {
+            format: [0; _],
+            values: [0; _],
+        };
+        Self {
+            lines: [line; _],
+            count: 0,
+        }
     }
 }
 
@@ -39,6 +45,7 @@ impl Trace {
         self.count = self.count.saturating_add(1);
     }
 
+    #[inline]
     pub fn lines(&self) -> &[Line] {
         self.lines.get(..self.count).unwrap_or(&self.lines)
     }
@@ -53,7 +60,11 @@ impl Trace {
 /// show the pointer.
 impl fmt::Display for Line {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = self.format.split(|&byte| byte == 0).next().unwrap_or_default();
+        let text = self
+            .format
+            .split(|&byte| byte == 0)
+            .next()
+            .unwrap_or_default();
         let mut bytes = text.trim_ascii_end().iter().copied();
         let mut values = self.values.into_iter();
         while let Some(byte) = bytes.next() {

@@ -65,13 +65,21 @@ struct Search<'p> {
 }
 
 impl Analysis {
-    pub fn run(flat: &Flat, maps: &[MapDefinition], policy: &Policy, budget: &Budget) -> Result<Self, Objection> {
+    pub fn run(
+        flat: &Flat,
+        maps: &[MapDefinition],
+        policy: &Policy,
+        budget: &Budget,
+    ) -> Result<Self, Objection> {
         let (machine, order) = (Machine::new(flat, maps), Order::new(&flat.ops)?);
         let mut search = Search {
             pending: vec![None; order.blocks.len()],
             seen: vec![None; order.blocks.len()],
             widens: policy.proof == Proof::Confined,
-            analysis: Self { facts: vec![None; flat.ops.len()], cost: 0 },
+            analysis: Self {
+                facts: vec![None; flat.ops.len()],
+                cost: 0,
+            },
             machine,
             order,
         };
@@ -116,12 +124,24 @@ impl Search<'_> {
     }
 
     /// The state to run a loop's body with, unless that would show nothing new.
-    fn enter_loop(&mut self, position: usize, (state, cost): Path, limit: u64) -> Result<Option<State>, Objection> {
+    fn enter_loop(
+        &mut self,
+        position: usize,
+        (state, cost): Path,
+        limit: u64,
+    ) -> Result<Option<State>, Objection> {
         let seen = self.seen[position].take();
         let rounds = seen.as_ref().map_or(1, |(_, rounds)| rounds + 1);
         if self.widens {
             let mut grown = seen.as_ref().map_or(&state, |(seen, _)| seen).clone();
-            grown.merge(&state, if rounds > 3 { Value::widen } else { Value::join });
+            grown.merge(
+                &state,
+                if rounds > 3 {
+                    Value::widen
+                } else {
+                    Value::join
+                },
+            );
             let is_new = seen.is_none_or(|(seen, _)| seen != grown);
             self.seen[position] = Some((grown.clone(), rounds));
             return Ok(is_new.then_some(grown));
@@ -129,10 +149,16 @@ impl Search<'_> {
         let unmarked = state.unmarked();
         let stuck = rounds > 3 && seen.is_some_and(|(seen, _)| seen == unmarked);
         self.seen[position] = Some((unmarked, rounds));
-        if !stuck && cost <= limit.max(Policy::default().max_cost).saturating_mul(OVERSHOOT) {
+        if !stuck
+            && cost
+                <= limit
+                    .max(Policy::default().max_cost)
+                    .saturating_mul(OVERSHOOT)
+        {
             return Ok(Some(state));
         }
-        let busiest = (0..self.seen.len()).max_by_key(|&head| self.seen[head].as_ref().map(|seen| seen.1));
+        let busiest =
+            (0..self.seen.len()).max_by_key(|&head| self.seen[head].as_ref().map(|seen| seen.1));
         let head = busiest.filter(|_| !stuck).unwrap_or(position);
         let cause = match stuck {
             true => "has a loop with no bound".into(),
@@ -142,10 +168,20 @@ impl Search<'_> {
         Err(Objection::at(self.order.blocks[head].ops.start, cause, help).noting("this loop"))
     }
 
-    fn run_block(&mut self, position: usize, (mut state, mut cost): Path, limit: u64) -> Result<(), Objection> {
-        let (ops, is_head) = (self.order.blocks[position].ops.clone(), self.order.blocks[position].is_head);
+    fn run_block(
+        &mut self,
+        position: usize,
+        (mut state, mut cost): Path,
+        limit: u64,
+    ) -> Result<(), Objection> {
+        let (ops, is_head) = (
+            self.order.blocks[position].ops.clone(),
+            self.order.blocks[position].is_head,
+        );
         if is_head {
-            let Some(entered) = self.enter_loop(position, (state, cost), limit)? else { return Ok(()) };
+            let Some(entered) = self.enter_loop(position, (state, cost), limit)? else {
+                return Ok(());
+            };
             state = entered;
         }
         let code = &self.machine.flat.ops;
@@ -168,13 +204,20 @@ impl Search<'_> {
         }
         let last = ops.end - 1;
         let Op::Branch(condition, target) = code[last] else {
-            code[last].successors(last).for_each(|next| self.reach(next, (state.clone(), cost)));
+            code[last]
+                .successors(last)
+                .for_each(|next| self.reach(next, (state.clone(), cost)));
             return Ok(());
         };
-        let ways = [(ops.end, condition.test.negated(), state.clone()), (target, condition.test, state)];
+        let ways = [
+            (ops.end, condition.test.negated(), state.clone()),
+            (target, condition.test, state),
+        ];
         for (way, (next, test, state)) in ways.into_iter().enumerate() {
             if let Some(state) = step::assume(condition, test, state) {
-                self.analysis.facts[last].iter_mut().for_each(|facts| facts.ways[way] = true);
+                self.analysis.facts[last]
+                    .iter_mut()
+                    .for_each(|facts| facts.ways[way] = true);
                 self.reach(next, (state, cost));
             }
         }
@@ -185,7 +228,10 @@ impl Search<'_> {
 fn join_all(known: &mut Vec<Value>, values: impl Iterator<Item = Value>) {
     match known.is_empty() {
         true => known.extend(values),
-        false => known.iter_mut().zip(values).for_each(|(known, value)| *known = known.join(value)),
+        false => known
+            .iter_mut()
+            .zip(values)
+            .for_each(|(known, value)| *known = known.join(value)),
     }
 }
 
@@ -198,7 +244,12 @@ fn note_operands<'f>(facts: &'f mut Option<Facts>, op: &Op, state: &State) -> &'
         ways: [false; 2],
     });
     let registers = &state.registers;
-    facts.checked = facts.checked.min(registers[DATA_END].range.low.saturating_sub(registers[DATA].range.high));
+    facts.checked = facts.checked.min(
+        registers[DATA_END]
+            .range
+            .low
+            .saturating_sub(registers[DATA].range.high),
+    );
     let pair = match *op {
         Op::Alu { target, source, .. } => [registers[target], state.operand(source)],
         Op::Branch(condition, _) => [registers[condition.left], state.operand(condition.right)],

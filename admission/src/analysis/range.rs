@@ -16,11 +16,19 @@ impl Range {
     pub const ANY: Self = Self::new(i64::MIN, i64::MAX);
 
     pub const fn new(low: i64, high: i64) -> Self {
-        Self { low, high, zeros: 0 }
+        Self {
+            low,
+            high,
+            zeros: 0,
+        }
     }
 
     pub fn exactly(value: i64) -> Self {
-        Self { low: value, high: value, zeros: value.trailing_zeros().min(Self::ZEROS) }
+        Self {
+            low: value,
+            high: value,
+            zeros: value.trailing_zeros().min(Self::ZEROS),
+        }
     }
 
     /// Every number of `bits` bits.
@@ -38,7 +46,10 @@ impl Range {
             (Ok(low), Ok(high)) => Self::new(low, high),
             _ => Self::ANY,
         };
-        Self { zeros: zeros.min(Self::ZEROS), ..range }
+        Self {
+            zeros: zeros.min(Self::ZEROS),
+            ..range
+        }
     }
 
     fn bounds(self) -> (i128, i128) {
@@ -54,21 +65,46 @@ impl Range {
     }
 
     pub fn join(self, other: Self) -> Self {
-        Self { low: self.low.min(other.low), high: self.high.max(other.high), zeros: self.zeros.min(other.zeros) }
+        Self {
+            low: self.low.min(other.low),
+            high: self.high.max(other.high),
+            zeros: self.zeros.min(other.zeros),
+        }
     }
 
     /// Moves each bound that has grown to the next of a few steps, so that growth ends.
     pub fn widen(self, grown: Self) -> Self {
-        const STEPS: [i64; 7] = [i64::MIN, -1 << 30, 0, 1 << 30, i32::MAX as i64, u32::MAX as i64, i64::MAX];
-        let low = STEPS.into_iter().rfind(|&step| step <= grown.low).filter(|_| grown.low < self.low);
-        let high = STEPS.into_iter().find(|&step| step >= grown.high).filter(|_| grown.high > self.high);
-        Self { low: low.unwrap_or(self.low), high: high.unwrap_or(self.high), zeros: grown.zeros }
+        const STEPS: [i64; 7] = [
+            i64::MIN,
+            -1 << 30,
+            0,
+            1 << 30,
+            i32::MAX as i64,
+            u32::MAX as i64,
+            i64::MAX,
+        ];
+        let low = STEPS
+            .into_iter()
+            .rfind(|&step| step <= grown.low)
+            .filter(|_| grown.low < self.low);
+        let high = STEPS
+            .into_iter()
+            .find(|&step| step >= grown.high)
+            .filter(|_| grown.high > self.high);
+        Self {
+            low: low.unwrap_or(self.low),
+            high: high.unwrap_or(self.high),
+            zeros: grown.zeros,
+        }
     }
 
     /// The part between two bounds, if any.
     pub fn clip(self, low: i64, high: i64) -> Option<Self> {
         let mask = (1 << self.zeros) - 1;
-        let (low, high) = (self.low.max(low).checked_add(mask)? & !mask, self.high.min(high) & !mask);
+        let (low, high) = (
+            self.low.max(low).checked_add(mask)? & !mask,
+            self.high.min(high) & !mask,
+        );
         (low <= high).then_some(Self { low, high, ..self })
     }
 
@@ -81,8 +117,15 @@ impl Range {
         let (low, high) = self.bounds();
         let in_one_piece = i128::from(cut(self.high)) - i128::from(cut(self.low)) == high - low;
         match in_one_piece {
-            true => Self { low: cut(self.low), high: cut(self.high), ..self },
-            false => Self { zeros: self.zeros, ..Self::of_bits(bits, signed) },
+            true => Self {
+                low: cut(self.low),
+                high: cut(self.high),
+                ..self
+            },
+            false => Self {
+                zeros: self.zeros,
+                ..Self::of_bits(bits, signed)
+            },
         }
     }
 
@@ -99,7 +142,9 @@ impl Range {
     fn times(self, other: Self) -> Self {
         let ((a, b), (c, d)) = (self.bounds(), other.bounds());
         let corners = [a * c, a * d, b * c, b * d];
-        let (low, high) = corners.into_iter().fold((i128::MAX, i128::MIN), |(l, h), x| (l.min(x), h.max(x)));
+        let (low, high) = corners
+            .into_iter()
+            .fold((i128::MAX, i128::MIN), |(l, h), x| (l.min(x), h.max(x)));
         Self::between(low, high, self.zeros + other.zeros)
     }
 
@@ -119,25 +164,34 @@ impl Range {
             Alu::Sub => a.minus(b),
             Alu::Negate => Self::exactly(0).minus(a),
             Alu::Mul => a.times(b),
-            Alu::Div | Alu::SignedDiv if natural => {
-                Self::new(if b.low > 0 { a.low / b.high } else { 0 }, a.high / b.low.max(1))
-            }
+            Alu::Div | Alu::SignedDiv if natural => Self::new(
+                if b.low > 0 { a.low / b.high } else { 0 },
+                a.high / b.low.max(1),
+            ),
             Alu::Mod | Alu::SignedMod if natural && b.low == 0 => Self::new(0, a.high),
             Alu::Mod | Alu::SignedMod if natural => Self::new(0, a.high.min(b.high - 1)),
             Alu::Mod if b.low > 0 => Self::new(0, b.high - 1),
             Alu::And => {
-                let highs = [a, b].into_iter().filter(|side| side.low >= 0).map(|side| side.high);
+                let highs = [a, b]
+                    .into_iter()
+                    .filter(|side| side.low >= 0)
+                    .map(|side| side.high);
                 let range = highs.min().map_or(Self::ANY, |high| Self::new(0, high));
-                Self { zeros: a.zeros.max(b.zeros), ..range }
+                Self {
+                    zeros: a.zeros.max(b.zeros),
+                    ..range
+                }
             }
             Alu::Or | Alu::Xor if natural => Self {
                 low: if alu == Alu::Or { a.low.max(b.low) } else { 0 },
                 high: i64::MAX >> ((a.high | b.high).leading_zeros() - 1),
                 zeros: a.zeros.min(b.zeros),
             },
-            Alu::ShiftLeft if shift.high < 63 => {
-                a.times(Self { low: 1 << shift.low, high: 1 << shift.high, zeros: shift.low as u32 })
-            }
+            Alu::ShiftLeft if shift.high < 63 => a.times(Self {
+                low: 1 << shift.low,
+                high: 1 << shift.high,
+                zeros: shift.low as u32,
+            }),
             Alu::ShiftRight | Alu::SignedShiftRight if a.low >= 0 || signed => Self::new(
                 (a.low >> shift.low).min(a.low >> shift.high),
                 (a.high >> shift.low).max(a.high >> shift.high),
@@ -151,7 +205,9 @@ impl Range {
     /// What remains of both sides where `test` holds, if it can.
     pub fn assume(test: Test, wide: bool, left: Self, right: Self) -> Option<(Self, Self)> {
         if let (Some(a), Some(b)) = (left.constant(), right.constant()) {
-            return test.holds(wide, a as u64, b as u64).then_some((left, right));
+            return test
+                .holds(wide, a as u64, b as u64)
+                .then_some((left, right));
         }
         if wide {
             return Self::assume_wide(test, left, right);
@@ -160,7 +216,9 @@ impl Range {
         let (a, b) = Self::assume_wide(test, left.narrow(32, signed), right.narrow(32, signed))?;
         // What the low half is says something of the whole only if the rest follows from it.
         let whole = |before: Self, half: Self| {
-            let form = [false, true].into_iter().find(|&form| before.within(Self::of_bits(32, form)));
+            let form = [false, true]
+                .into_iter()
+                .find(|&form| before.within(Self::of_bits(32, form)));
             let after = form.map_or(before, |form| half.narrow(32, form));
             before.clip(after.low, after.high)
         };
@@ -170,7 +228,10 @@ impl Range {
     fn assume_wide(test: Test, left: Self, right: Self) -> Option<(Self, Self)> {
         let swapped = |(a, b)| (b, a);
         match test {
-            Test::Equal => Some((left.clip(right.low, right.high)?, right.clip(left.low, left.high)?)),
+            Test::Equal => Some((
+                left.clip(right.low, right.high)?,
+                right.clip(left.low, left.high)?,
+            )),
             Test::NotEqual => Some((left.without(right)?, right.without(left)?)),
             Test::Any | Test::None => Some((left, right)),
             Test::Less { signed } => Self::below(left, right, 1, signed),
@@ -213,7 +274,11 @@ mod tests {
     fn sample(random: &mut fastrand::Rng) -> (i64, Range) {
         let edge = |random: &mut fastrand::Rng| {
             let edge = 1_i64 << [0, 0, 0, 5, 6, 8, 16, 31, 32, 33, 63][random.usize(..11)];
-            let edge = if random.u8(..4) == 0 { edge.wrapping_neg() } else { edge };
+            let edge = if random.u8(..4) == 0 {
+                edge.wrapping_neg()
+            } else {
+                edge
+            };
             edge.wrapping_add(random.i64(-9..9))
         };
         let value = edge(random);
@@ -222,7 +287,12 @@ mod tests {
             1 => value.wrapping_add(random.i64(-20..20)),
             _ => edge(random),
         };
-        (value, Range::exactly(value).join(Range::exactly(other)).join(Range::exactly(value & !random.i64(0..2))))
+        (
+            value,
+            Range::exactly(value)
+                .join(Range::exactly(other))
+                .join(Range::exactly(value & !random.i64(0..2))),
+        )
     }
 
     fn holds(range: Range, value: i64) -> bool {
@@ -232,14 +302,30 @@ mod tests {
     #[test]
     fn arithmetic_covers_every_result() {
         use Alu::*;
-        let all = [Add, Sub, Mul, Div, SignedDiv, Mod, SignedMod, Or, And, Xor, ShiftLeft, ShiftRight];
-        let more = [SignedShiftRight, Negate, Move, Extend(8), Extend(16), Extend(32)];
+        let all = [
+            Add, Sub, Mul, Div, SignedDiv, Mod, SignedMod, Or, And, Xor, ShiftLeft, ShiftRight,
+        ];
+        let more = [
+            SignedShiftRight,
+            Negate,
+            Move,
+            Extend(8),
+            Extend(16),
+            Extend(32),
+        ];
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..40_000 {
-            let ((a, left), (b, right), wide) = (sample(&mut random), sample(&mut random), random.bool());
+            let ((a, left), (b, right), wide) =
+                (sample(&mut random), sample(&mut random), random.bool());
             for alu in all.into_iter().chain(more) {
-                let (range, value) = (Range::apply(alu, wide, left, right), alu.apply(wide, a as u64, b as u64));
-                assert!(holds(range, value as i64), "{alu:?} {wide} {a} {b} {left:?} {right:?}: {range:?}");
+                let (range, value) = (
+                    Range::apply(alu, wide, left, right),
+                    alu.apply(wide, a as u64, b as u64),
+                );
+                assert!(
+                    holds(range, value as i64),
+                    "{alu:?} {wide} {a} {b} {left:?} {right:?}: {range:?}"
+                );
             }
         }
     }
@@ -250,8 +336,17 @@ mod tests {
         for _ in 0..200_000 {
             let ((a, left), (b, right)) = (sample(&mut random), sample(&mut random));
             let (wide, signed) = (random.bool(), random.bool());
-            for test in [Test::Equal, Test::Any, Test::Less { signed }, Test::AtMost { signed }] {
-                let test = if test.holds(wide, a as u64, b as u64) { test } else { test.negated() };
+            for test in [
+                Test::Equal,
+                Test::Any,
+                Test::Less { signed },
+                Test::AtMost { signed },
+            ] {
+                let test = if test.holds(wide, a as u64, b as u64) {
+                    test
+                } else {
+                    test.negated()
+                };
                 let kept = Range::assume(test, wide, left, right);
                 assert!(
                     kept.is_some_and(|(left, right)| holds(left, a) && holds(right, b)),

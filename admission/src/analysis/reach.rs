@@ -28,7 +28,9 @@ impl Analysis {
             let operands = &facts.as_ref()?.operands;
             Some(match (op, op.access()) {
                 (Op::Call(helper), _) => scope.arguments(helper, operands),
-                (_, Some(access)) => vec![scope.bytes(operands[0], access.offset, access.size.into(), true)],
+                (_, Some(access)) => {
+                    vec![scope.bytes(operands[0], access.offset, access.size.into(), true)]
+                }
                 _ => Vec::new(),
             })
         };
@@ -37,12 +39,18 @@ impl Analysis {
 
     /// One bit for each map that may be updated or deleted from.
     pub fn rekeyed_maps(&self, flat: &Flat, maps: &[MapDefinition]) -> u64 {
-        let calls = flat.ops.iter().zip(&self.facts).filter_map(|(op, facts)| match op {
-            Op::Call(helper) if matches!(helper.number, MAP_UPDATE | MAP_DELETE) => {
-                Some(Scope { flat, maps }.arguments(helper, &facts.as_ref()?.operands)[0].regions.maps)
-            }
-            _ => None,
-        });
+        let calls = flat
+            .ops
+            .iter()
+            .zip(&self.facts)
+            .filter_map(|(op, facts)| match op {
+                Op::Call(helper) if matches!(helper.number, MAP_UPDATE | MAP_DELETE) => Some(
+                    Scope { flat, maps }.arguments(helper, &facts.as_ref()?.operands)[0]
+                        .regions
+                        .maps,
+                ),
+                _ => None,
+            });
         calls.fold(0, |all, maps| all | maps)
     }
 }
@@ -56,15 +64,23 @@ impl Scope<'_> {
     /// At most `length` bytes at `pointer` plus `offset`; exactly that many if `fixed`.
     fn bytes(&self, pointer: Value, offset: i64, length: i64, fixed: bool) -> Reach {
         let existing = (0..self.maps.len()).fold(0, |set, index| set | 1 << index);
-        let mut regions = Regions { maps: pointer.regions().maps & existing, ..pointer.regions() };
+        let mut regions = Regions {
+            maps: pointer.regions().maps & existing,
+            ..pointer.regions()
+        };
         let size = i64::from(self.flat.stack_size);
         let (start, end) = match pointer.regions() {
             Regions::ALL => (0, size),
-            _ => (pointer.range.low + offset, pointer.range.high + offset + length),
+            _ => (
+                pointer.range.low + offset,
+                pointer.range.high + offset + length,
+            ),
         };
         let stack = start.clamp(0, size) as u32..end.clamp(0, size) as u32;
         regions.stack &= !stack.is_empty();
-        let one_place = pointer.offset_in(Regions::STACK).is_some_and(|offset| offset.constant().is_some());
+        let one_place = pointer
+            .offset_in(Regions::STACK)
+            .is_some_and(|offset| offset.constant().is_some());
         Reach {
             exact: fixed && one_place && length > 0 && stack.len() as i64 == length,
             stack: if regions.stack { stack } else { 0..0 },
@@ -73,7 +89,10 @@ impl Scope<'_> {
     }
 
     fn arguments(&self, helper: &Helper, operands: &[Value]) -> Vec<Reach> {
-        let of_maps = |maps| Reach { regions: Regions::maps(maps), ..Reach::default() };
+        let of_maps = |maps| Reach {
+            regions: Regions::maps(maps),
+            ..Reach::default()
+        };
         let mut named = 0;
         let reach = |(index, (argument, _)): (usize, &(Argument, _))| {
             let value = operands[index];
@@ -82,16 +101,34 @@ impl Scope<'_> {
                     named = value.handles() & maps_of(self.maps, kinds);
                     of_maps(named)
                 }
-                Argument::Record => of_maps(value.regions().maps & maps_of(self.maps, &[MapKind::Ring])),
+                Argument::Record => {
+                    of_maps(value.regions().maps & maps_of(self.maps, &[MapKind::Ring]))
+                }
                 Argument::Key | Argument::Value => {
                     let shapes = Regions::members(named).map(|map| self.maps[map].shape);
-                    let sizes = shapes.map(|shape| if *argument == Argument::Key { shape.key_size } else { shape.value_size });
-                    self.bytes(value, 0, sizes.max().unwrap_or(0).into(), named.is_power_of_two())
+                    let sizes = shapes.map(|shape| {
+                        if *argument == Argument::Key {
+                            shape.key_size
+                        } else {
+                            shape.value_size
+                        }
+                    });
+                    self.bytes(
+                        value,
+                        0,
+                        sizes.max().unwrap_or(0).into(),
+                        named.is_power_of_two(),
+                    )
                 }
                 Argument::Send => self.bytes(value, 0, size_of::<Send>() as i64, true),
                 Argument::Input | Argument::Output => {
                     let length = operands[index + 1];
-                    self.bytes(value, 0, most_bytes(length), length.numbers().constant() == Some(most_bytes(length)))
+                    self.bytes(
+                        value,
+                        0,
+                        most_bytes(length),
+                        length.numbers().constant() == Some(most_bytes(length)),
+                    )
                 }
                 _ => Reach::default(),
             }

@@ -30,7 +30,11 @@ pub struct State {
 
 impl State {
     pub fn new() -> Self {
-        Self { registers: [Value::ANY; _], saved: Vec::new(), slots: Vec::new() }
+        Self {
+            registers: [Value::ANY; _],
+            saved: Vec::new(),
+            slots: Vec::new(),
+        }
     }
 
     pub fn operand(&self, operand: Operand) -> Value {
@@ -42,13 +46,18 @@ impl State {
 
     fn values(&mut self) -> impl Iterator<Item = &mut Value> {
         let slots = self.slots.iter_mut().map(|slot| &mut slot.value);
-        self.registers.iter_mut().chain(&mut self.saved).chain(slots)
+        self.registers
+            .iter_mut()
+            .chain(&mut self.saved)
+            .chain(slots)
     }
 
     /// Replaces what is known of a register, and of every copy of it, with something narrower.
     pub fn learn(&mut self, register: Register, value: Value) {
         if self.registers[register] != value && value.copy != 0 {
-            self.values().filter(|other| other.copy == value.copy).for_each(|other| *other = value);
+            self.values()
+                .filter(|other| other.copy == value.copy)
+                .for_each(|other| *other = value);
         }
         self.registers[register] = value;
     }
@@ -56,10 +65,15 @@ impl State {
     /// Merges `other` in, value by value.
     pub fn merge(&mut self, other: &Self, merge: impl Fn(Value, Value) -> Value) {
         let mine = self.registers.iter_mut().chain(&mut self.saved);
-        mine.zip(other.registers.iter().chain(&other.saved)).for_each(|(mine, &other)| *mine = merge(*mine, other));
+        mine.zip(other.registers.iter().chain(&other.saved))
+            .for_each(|(mine, &other)| *mine = merge(*mine, other));
         self.slots.retain_mut(|slot| {
-            let same = other.slots.iter().find(|other| (other.offset, other.size) == (slot.offset, slot.size));
-            same.map(|other| slot.value = merge(slot.value, other.value)).is_some()
+            let same = other
+                .slots
+                .iter()
+                .find(|other| (other.offset, other.size) == (slot.offset, slot.size));
+            same.map(|other| slot.value = merge(slot.value, other.value))
+                .is_some()
         });
     }
 
@@ -81,7 +95,11 @@ impl State {
     pub fn store(&mut self, offset: i64, size: u32, value: Value) {
         self.forget(offset, offset + i64::from(size));
         if self.slots.len() < SLOTS {
-            self.slots.push(Slot { offset, size, value });
+            self.slots.push(Slot {
+                offset,
+                size,
+                value,
+            });
         }
     }
 
@@ -89,12 +107,16 @@ impl State {
     pub fn clobber(&mut self, pointer: Value, offset: i64, length: i64) {
         match pointer.regions() {
             Regions::ALL => self.slots.clear(),
-            regions if regions.stack => self.forget(pointer.range.low + offset, pointer.range.high + offset + length),
+            regions if regions.stack => self.forget(
+                pointer.range.low + offset,
+                pointer.range.high + offset + length,
+            ),
             _ => {}
         }
     }
 
     pub fn forget(&mut self, start: i64, end: i64) {
-        self.slots.retain(|slot| slot.offset + i64::from(slot.size) <= start || slot.offset >= end);
+        self.slots
+            .retain(|slot| slot.offset + i64::from(slot.size) <= start || slot.offset >= end);
     }
 }

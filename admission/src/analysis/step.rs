@@ -26,19 +26,27 @@ pub struct Machine<'p> {
 /// The most bytes behind an input or an output whose length is `length`.
 pub fn most_bytes(length: Value) -> i64 {
     let allowed = Range::new(0, MAX_BYTES as i64);
-    length.numbers().clip(allowed.low, allowed.high).map_or(0, |length| length.high)
+    length
+        .numbers()
+        .clip(allowed.low, allowed.high)
+        .map_or(0, |length| length.high)
 }
 
 impl<'p> Machine<'p> {
     pub fn new(flat: &'p Flat, maps: &'p [MapDefinition]) -> Self {
-        Self { flat, maps, copies: 0 }
+        Self {
+            flat,
+            maps,
+            copies: 0,
+        }
     }
 
     pub fn entry(&self) -> State {
         let mut state = State::new();
         let start = Value::pointer(Regions::DATA, Range::exactly(0));
         state.registers[1] = Value::pointer(Regions::CONTEXT, Range::exactly(0));
-        state.registers[FRAME_POINTER] = Value::pointer(Regions::STACK, Range::exactly(self.flat.stack_size.into()));
+        state.registers[FRAME_POINTER] =
+            Value::pointer(Regions::STACK, Range::exactly(self.flat.stack_size.into()));
         state.registers[DATA] = start;
         state.registers[DATA_META] = start;
         state.registers[DATA_END] = Value::pointer(Regions::DATA, Range::new(0, PACKET.high));
@@ -67,7 +75,12 @@ impl<'p> Machine<'p> {
             self.survive(access, state)?;
         }
         match *op {
-            Op::Alu { alu, wide, target, source } => {
+            Op::Alu {
+                alu,
+                wide,
+                target,
+                source,
+            } => {
                 let (first, second) = (state.registers[target], state.operand(source));
                 state.registers[target] = match Value::unchanged(alu, wide, first, second) {
                     Some(0) => first,
@@ -79,15 +92,31 @@ impl<'p> Machine<'p> {
                 let range = state.registers[target].numbers().narrow(bits, false);
                 state.registers[target] = Value::number(match (swap, range.constant()) {
                     (false, _) => range,
-                    (true, Some(value)) => Range::exactly(((value as u64).swap_bytes() >> (64 - bits)) as i64),
+                    (true, Some(value)) => {
+                        Range::exactly(((value as u64).swap_bytes() >> (64 - bits)) as i64)
+                    }
                     (true, None) => Range::of_bits(bits, false),
                 });
             }
-            Op::Map { target, map } => state.registers[target] = Value { kind: Kind::Map(1 << map), ..Value::ANY },
-            Op::Data { target, map, offset } => {
-                state.registers[target] = Value::pointer(Regions::maps(1 << map), Range::exactly(offset.into()));
+            Op::Map { target, map } => {
+                state.registers[target] = Value {
+                    kind: Kind::Map(1 << map),
+                    ..Value::ANY
+                }
             }
-            Op::Load { target, from, signed } => {
+            Op::Data {
+                target,
+                map,
+                offset,
+            } => {
+                state.registers[target] =
+                    Value::pointer(Regions::maps(1 << map), Range::exactly(offset.into()));
+            }
+            Op::Load {
+                target,
+                from,
+                signed,
+            } => {
                 let value = self.load(from, state);
                 state.registers[target] = match value.numbers().narrow(8 * from.size, true) {
                     range if signed && range != value.range => Value::number(range),
@@ -95,10 +124,19 @@ impl<'p> Machine<'p> {
                 };
             }
             Op::Store { to, source } => self.store(to, source, state),
-            Op::Atomic { atomic, at, source, fetch } => {
+            Op::Atomic {
+                atomic,
+                at,
+                source,
+                fetch,
+            } => {
                 state.clobber(state.registers[at.base], at.offset, at.size.into());
                 if fetch {
-                    let target = if atomic == Atomic::CompareExchange { 0 } else { source };
+                    let target = if atomic == Atomic::CompareExchange {
+                        0
+                    } else {
+                        source
+                    };
                     state.registers[target] = Value::number(Range::of_bits(8 * at.size, false));
                 }
             }
@@ -120,24 +158,40 @@ impl<'p> Machine<'p> {
     }
 
     fn move_frame(&self, state: &mut State, frames: i64) {
-        let top = state.registers[FRAME_POINTER].range.low + frames * i64::from(self.flat.frame_size);
+        let top =
+            state.registers[FRAME_POINTER].range.low + frames * i64::from(self.flat.frame_size);
         state.registers[FRAME_POINTER] = Value::pointer(Regions::STACK, Range::exactly(top));
     }
 
     /// An access that did not fault was inside its region. This is what ends `while (p != end)`.
     fn survive(&self, access: Access, state: &mut State) -> Option<()> {
         let pointer = state.registers[access.base];
-        let Kind::Pointer { regions, nullable: false } = pointer.kind else { return Some(()) };
+        let Kind::Pointer {
+            regions,
+            nullable: false,
+        } = pointer.kind
+        else {
+            return Some(());
+        };
         let inside = match regions {
             Regions::DATA => PACKET,
             Regions::STACK => Range::new(0, self.flat.stack_size.into()),
-            Regions { data: false, context: false, stack: false, maps } => {
-                let sizes = Regions::members(maps).filter_map(|map| Some(self.maps.get(map)?.shape.bytes() as i64));
+            Regions {
+                data: false,
+                context: false,
+                stack: false,
+                maps,
+            } => {
+                let sizes = Regions::members(maps)
+                    .filter_map(|map| Some(self.maps.get(map)?.shape.bytes() as i64));
                 sizes.max().map(|size| Range::new(-size, size))?
             }
             _ => return Some(()),
         };
-        let range = pointer.range.clip(inside.low - access.offset, inside.high - access.offset - i64::from(access.size))?;
+        let range = pointer.range.clip(
+            inside.low - access.offset,
+            inside.high - access.offset - i64::from(access.size),
+        )?;
         state.learn(access.base, Value { range, ..pointer });
         Some(())
     }
@@ -149,7 +203,8 @@ impl<'p> Machine<'p> {
         let known = if let Some(offset) = at(Regions::STACK) {
             state.slot(offset, from.size).map(|value| self.copy(value))
         } else if let Some(offset) = at(Regions::CONTEXT) {
-            self.packet_pointer(offset, from.size).map(|register| self.copy(&mut state.registers[register]))
+            self.packet_pointer(offset, from.size)
+                .map(|register| self.copy(&mut state.registers[register]))
         } else {
             let maps = pointer.regions().maps;
             let offset = at(Regions::maps(maps)).filter(|_| maps.is_power_of_two());
@@ -160,20 +215,35 @@ impl<'p> Machine<'p> {
 
     fn packet_pointer(&self, offset: i64, size: u32) -> Option<Register> {
         let fields: &[_] = match self.flat.role {
-            Role::Handler(_) => &[(offset_of!(Context, data), 8, DATA), (offset_of!(Context, data_end), 8, DATA_END)],
+            Role::Handler(_) => &[
+                (offset_of!(Context, data), 8, DATA),
+                (offset_of!(Context, data_end), 8, DATA_END),
+            ],
             Role::Function => &[
                 (offset_of!(XdpContext, data), 4, DATA),
                 (offset_of!(XdpContext, data_end), 4, DATA_END),
                 (offset_of!(XdpContext, data_meta), 4, DATA_META),
             ],
         };
-        fields.iter().find(|field| (field.0 as i64, field.1) == (offset, size)).map(|field| field.2)
+        fields
+            .iter()
+            .find(|field| (field.0 as i64, field.1) == (offset, size))
+            .map(|field| field.2)
     }
 
     fn constant(&self, map: usize, offset: i64, size: u32) -> Option<Value> {
-        let map = self.maps.get(map).filter(|map| map.is(MapKind::Constants))?;
-        let bytes = map.initial.get(usize::try_from(offset).ok()?..)?.get(..size as usize)?;
-        let value = bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte));
+        let map = self
+            .maps
+            .get(map)
+            .filter(|map| map.is(MapKind::Constants))?;
+        let bytes = map
+            .initial
+            .get(usize::try_from(offset).ok()?..)?
+            .get(..size as usize)?;
+        let value = bytes
+            .iter()
+            .rev()
+            .fold(0, |value, &byte| value << 8 | u64::from(byte));
         Some(Value::number(Range::exactly(value as i64)))
     }
 
@@ -183,7 +253,8 @@ impl<'p> Machine<'p> {
             return state.clobber(pointer, to.offset, to.size.into());
         };
         let (value, bits) = (state.operand(source), 8 * to.size);
-        let whole = value.numbers().within(Range::of_bits(bits, false)) || (bits == 32 && value.is_short_pointer());
+        let whole = value.numbers().within(Range::of_bits(bits, false))
+            || (bits == 32 && value.is_short_pointer());
         let stored = match whole {
             true => self.copy_operand(state, source),
             false => Value::number(value.numbers().narrow(bits, false)),
@@ -205,8 +276,16 @@ impl<'p> Machine<'p> {
         }
         state.registers[0] = match (helper.returns, helper.arguments.first()) {
             (Returns::Value | Returns::Record, Some((Argument::Map(kinds), _))) => {
-                let regions = Regions::maps(state.registers[1].handles() & maps_of(self.maps, kinds));
-                Value { kind: Kind::Pointer { regions, nullable: true }, range: Range::exactly(0), copy: 0 }
+                let regions =
+                    Regions::maps(state.registers[1].handles() & maps_of(self.maps, kinds));
+                Value {
+                    kind: Kind::Pointer {
+                        regions,
+                        nullable: true,
+                    },
+                    range: Range::exactly(0),
+                    copy: 0,
+                }
             }
             _ => Value::ANY,
         };
@@ -220,13 +299,19 @@ impl<'p> Machine<'p> {
 
 /// One bit for each map of these kinds.
 pub fn maps_of(maps: &[MapDefinition], kinds: &[MapKind]) -> u64 {
-    let chosen = maps.iter().enumerate().filter(|(_, map)| kinds.iter().any(|&kind| map.is(kind)));
+    let chosen = maps
+        .iter()
+        .enumerate()
+        .filter(|(_, map)| kinds.iter().any(|&kind| map.is(kind)));
     chosen.fold(0, |set, (index, _)| set | 1 << index)
 }
 
 /// Narrows `state` to where `test` holds of the condition's operands, if it can.
 pub fn assume(condition: Condition, test: Test, mut state: State) -> Option<State> {
-    let (left, right) = (state.registers[condition.left], state.operand(condition.right));
+    let (left, right) = (
+        state.registers[condition.left],
+        state.operand(condition.right),
+    );
     let (left, right) = Value::assume(test, condition.wide, left, right)?;
     state.learn(condition.left, left);
     if let Operand::Register(register) = condition.right {

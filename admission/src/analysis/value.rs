@@ -18,11 +18,30 @@ pub struct Regions {
 }
 
 impl Regions {
-    pub const NONE: Self = Self { data: false, context: false, stack: false, maps: 0 };
-    pub const DATA: Self = Self { data: true, ..Self::NONE };
-    pub const CONTEXT: Self = Self { context: true, ..Self::NONE };
-    pub const STACK: Self = Self { stack: true, ..Self::NONE };
-    pub(crate) const ALL: Self = Self { data: true, context: true, stack: true, maps: u64::MAX };
+    pub const NONE: Self = Self {
+        data: false,
+        context: false,
+        stack: false,
+        maps: 0,
+    };
+    pub const DATA: Self = Self {
+        data: true,
+        ..Self::NONE
+    };
+    pub const CONTEXT: Self = Self {
+        context: true,
+        ..Self::NONE
+    };
+    pub const STACK: Self = Self {
+        stack: true,
+        ..Self::NONE
+    };
+    pub(crate) const ALL: Self = Self {
+        data: true,
+        context: true,
+        stack: true,
+        maps: u64::MAX,
+    };
 
     pub(crate) fn maps(maps: u64) -> Self {
         Self { maps, ..Self::NONE }
@@ -48,7 +67,10 @@ pub enum Kind {
     Number,
     /// The range is an offset: from the packet's first start, the context, the bottom of the
     /// stack, or the start of a map's value.
-    Pointer { regions: Regions, nullable: bool },
+    Pointer {
+        regions: Regions,
+        nullable: bool,
+    },
     /// The handle of one of these maps.
     Map(u64),
 }
@@ -69,19 +91,34 @@ impl Value {
     pub const ANY: Self = Self::number(Range::ANY);
 
     pub const fn number(range: Range) -> Self {
-        Self { kind: Kind::Number, range, copy: 0 }
+        Self {
+            kind: Kind::Number,
+            range,
+            copy: 0,
+        }
     }
 
     pub fn pointer(regions: Regions, offset: Range) -> Self {
         match offset.within(OFFSETS) {
-            true => Self { kind: Kind::Pointer { regions, nullable: false }, range: offset, copy: 0 },
+            true => Self {
+                kind: Kind::Pointer {
+                    regions,
+                    nullable: false,
+                },
+                range: offset,
+                copy: 0,
+            },
             false => Self::ANY,
         }
     }
 
     /// The numbers that this may be.
     pub fn numbers(self) -> Range {
-        if self.kind == Kind::Number { self.range } else { Range::ANY }
+        if self.kind == Kind::Number {
+            self.range
+        } else {
+            Range::ANY
+        }
     }
 
     pub fn regions(self) -> Regions {
@@ -93,12 +130,21 @@ impl Value {
 
     /// The maps that this may be the handle of.
     pub fn handles(self) -> u64 {
-        if let Kind::Map(maps) = self.kind { maps } else { u64::MAX }
+        if let Kind::Map(maps) = self.kind {
+            maps
+        } else {
+            u64::MAX
+        }
     }
 
     /// The offset, if this surely points into `regions`.
     pub fn offset_in(self, regions: Regions) -> Option<Range> {
-        (self.kind == Kind::Pointer { regions, nullable: false }).then_some(self.range)
+        (self.kind
+            == Kind::Pointer {
+                regions,
+                nullable: false,
+            })
+        .then_some(self.range)
     }
 
     pub fn is_zero(self) -> bool {
@@ -111,23 +157,45 @@ impl Value {
 
     /// True for a packet pointer that 32-bit operations leave whole.
     pub fn is_short_pointer(self) -> bool {
-        self.offset_in(Regions::DATA).is_some_and(|offset| offset.within(ORDERED))
+        self.offset_in(Regions::DATA)
+            .is_some_and(|offset| offset.within(ORDERED))
     }
 
     pub fn join(self, other: Self) -> Self {
         let both = self.range.join(other.range);
-        let or_null = |regions| Kind::Pointer { regions, nullable: true };
+        let or_null = |regions| Kind::Pointer {
+            regions,
+            nullable: true,
+        };
         let (kind, range) = match (self.kind, other.kind) {
             (Kind::Number, Kind::Number) => (Kind::Number, both),
             (Kind::Map(a), Kind::Map(b)) => (Kind::Map(a | b), both),
-            (Kind::Pointer { regions, nullable }, Kind::Pointer { regions: more, nullable: also }) => {
-                (Kind::Pointer { regions: regions.join(more), nullable: nullable || also }, both)
-            }
+            (
+                Kind::Pointer { regions, nullable },
+                Kind::Pointer {
+                    regions: more,
+                    nullable: also,
+                },
+            ) => (
+                Kind::Pointer {
+                    regions: regions.join(more),
+                    nullable: nullable || also,
+                },
+                both,
+            ),
             (Kind::Pointer { regions, .. }, _) if other.is_zero() => (or_null(regions), self.range),
             (_, Kind::Pointer { regions, .. }) if self.is_zero() => (or_null(regions), other.range),
             _ => (Kind::Number, Range::ANY),
         };
-        Self { kind, range, copy: if self.copy == other.copy { self.copy } else { 0 } }
+        Self {
+            kind,
+            range,
+            copy: if self.copy == other.copy {
+                self.copy
+            } else {
+                0
+            },
+        }
     }
 
     pub fn widen(self, other: Self) -> Self {
@@ -146,14 +214,21 @@ impl Value {
         match (alu, source.numbers().constant()) {
             (Alu::Move, _) if wide || fits(source, limit) || source.is_short_pointer() => Some(1),
             (Alu::Extend(bits), _) if fits(source, (1 << (bits - 1)) - 1) => Some(1),
-            (Alu::And, Some(mask @ 0..)) if (mask as u64 + 1).is_power_of_two() && fits(target, mask.min(limit)) => Some(0),
+            (Alu::And, Some(mask @ 0..))
+                if (mask as u64 + 1).is_power_of_two() && fits(target, mask.min(limit)) =>
+            {
+                Some(0)
+            }
             _ => None,
         }
     }
 
     pub fn apply(alu: Alu, wide: bool, target: Self, source: Self) -> Self {
         let solid = |value: Self| match value.kind {
-            Kind::Pointer { regions, nullable: false } if wide || value.is_short_pointer() => Some(regions),
+            Kind::Pointer {
+                regions,
+                nullable: false,
+            } if wide || value.is_short_pointer() => Some(regions),
             _ => None,
         };
         let moved = |regions, offset: Range| match Self::pointer(regions, offset) {
@@ -165,41 +240,79 @@ impl Value {
             (Alu::Add, Some(regions), None) => moved(regions, target.range.plus(step(source))),
             (Alu::Add, None, Some(regions)) => moved(regions, source.range.plus(step(target))),
             (Alu::Sub, Some(regions), None) => moved(regions, target.range.minus(step(source))),
-            (Alu::Sub, Some(first @ (Regions::DATA | Regions::STACK)), Some(second)) if first == second => {
-                Some(Self::number(Range::apply(alu, wide, target.range, source.range)))
+            (Alu::Sub, Some(first @ (Regions::DATA | Regions::STACK)), Some(second))
+                if first == second =>
+            {
+                Some(Self::number(Range::apply(
+                    alu,
+                    wide,
+                    target.range,
+                    source.range,
+                )))
             }
             // Clang sets low bits of an aligned stack address rather than adding them.
-            (Alu::Or, Some(Regions::STACK), None) if source.numbers().within(Range::new(0, (1 << target.range.zeros) - 1)) => {
+            (Alu::Or, Some(Regions::STACK), None)
+                if source
+                    .numbers()
+                    .within(Range::new(0, (1 << target.range.zeros) - 1)) =>
+            {
                 moved(Regions::STACK, target.range.plus(source.range))
             }
             _ => None,
         };
-        pointer.unwrap_or_else(|| Self::number(Range::apply(alu, wide, target.numbers(), source.numbers())))
+        pointer.unwrap_or_else(|| {
+            Self::number(Range::apply(alu, wide, target.numbers(), source.numbers()))
+        })
     }
 
     /// What remains of both sides where `test` holds, if it can.
     pub fn assume(test: Test, wide: bool, left: Self, right: Self) -> Option<(Self, Self)> {
         let on_stack = |value: Self| wide && value.offset_in(Regions::STACK).is_some();
         let by_range = (left.kind, right.kind) == (Kind::Number, Kind::Number);
-        let by_offset = (left.is_short_pointer() && right.is_short_pointer()) || (on_stack(left) && on_stack(right));
+        let by_offset = (left.is_short_pointer() && right.is_short_pointer())
+            || (on_stack(left) && on_stack(right));
         let ranges = match test {
             _ if by_range => Range::assume(test, wide, left.range, right.range)?,
             Test::Any | Test::None => return Some((left, right)),
             _ if by_offset => Range::assume(test.signed(), true, left.range, right.range)?,
-            Test::Equal | Test::NotEqual if wide && right.is_zero() => return Some((left.null_test(test)?, right)),
-            Test::Equal | Test::NotEqual if wide && left.is_zero() => return Some((left, right.null_test(test)?)),
+            Test::Equal | Test::NotEqual if wide && right.is_zero() => {
+                return Some((left.null_test(test)?, right));
+            }
+            Test::Equal | Test::NotEqual if wide && left.is_zero() => {
+                return Some((left, right.null_test(test)?));
+            }
             _ => return Some((left, right)),
         };
-        Some((Self { range: ranges.0, ..left }, Self { range: ranges.1, ..right }))
+        Some((
+            Self {
+                range: ranges.0,
+                ..left
+            },
+            Self {
+                range: ranges.1,
+                ..right
+            },
+        ))
     }
 
     fn null_test(self, test: Test) -> Option<Self> {
-        let Kind::Pointer { regions, nullable } = self.kind else { return Some(self) };
+        let Kind::Pointer { regions, nullable } = self.kind else {
+            return Some(self);
+        };
         match test {
             // Only a packet pointer can be moved down to zero.
             Test::Equal if !nullable && (!regions.data || self.range.within(ORDERED)) => None,
-            Test::Equal => Some(Self { copy: self.copy, ..Self::number(Range::exactly(0)) }),
-            _ => Some(Self { kind: Kind::Pointer { regions, nullable: false }, ..self }),
+            Test::Equal => Some(Self {
+                copy: self.copy,
+                ..Self::number(Range::exactly(0))
+            }),
+            _ => Some(Self {
+                kind: Kind::Pointer {
+                    regions,
+                    nullable: false,
+                },
+                ..self
+            }),
         }
     }
 }

@@ -19,14 +19,19 @@ const ENUM64: u32 = 19;
 
 /// Word `index` of `bytes`.
 pub fn word(bytes: &[u8], index: usize) -> Option<u32> {
-    bytes.as_chunks().0.get(index).map(|word| u32::from_le_bytes(*word))
+    bytes
+        .as_chunks()
+        .0
+        .get(index)
+        .map(|word| u32::from_le_bytes(*word))
 }
 
 /// The part of a section whose offset and length are at word `index` of its header.
 pub fn part(section: &[u8], index: usize) -> Option<&[u8]> {
     (word(section, 0)? == MAGIC).then_some(())?;
     let (header, body) = section.split_at_checked(word(section, 1)? as usize)?;
-    body.get(word(header, index)? as usize..)?.get(..word(header, index + 1)? as usize)
+    body.get(word(header, index)? as usize..)?
+        .get(..word(header, index + 1)? as usize)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -74,7 +79,13 @@ impl<'a> Btf<'a> {
                 _ => return None,
             };
             let rest = types.get(12..12 + length)?;
-            records.push(Record { name: word(types, 0)?, kind, flag: info >> 31 == 1, word: word(types, 2)?, rest });
+            records.push(Record {
+                name: word(types, 0)?,
+                kind,
+                flag: info >> 31 == 1,
+                word: word(types, 2)?,
+                rest,
+            });
             types = &types[12 + length..];
         }
         Some(Self { records, strings })
@@ -83,7 +94,12 @@ impl<'a> Btf<'a> {
     /// Long strings are cut short.
     pub fn string(&self, offset: u32) -> String {
         let rest = self.strings.get(offset as usize..).unwrap_or_default();
-        let bytes: Vec<u8> = rest.iter().copied().take(MAX_NAME).take_while(|&byte| byte != 0).collect();
+        let bytes: Vec<u8> = rest
+            .iter()
+            .copied()
+            .take(MAX_NAME)
+            .take_while(|&byte| byte != 0)
+            .collect();
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
@@ -95,7 +111,11 @@ impl<'a> Btf<'a> {
     pub fn resolve(&self, mut id: u32) -> Option<Record<'a>> {
         for _ in 0..2 * MAX_DEPTH {
             match self.record(id)? {
-                Record { kind: 8..=11 | 18, word, .. } => id = word,
+                Record {
+                    kind: 8..=11 | 18,
+                    word,
+                    ..
+                } => id = word,
                 record => return Some(record),
             }
         }
@@ -107,8 +127,13 @@ impl<'a> Btf<'a> {
         let mut sections = self.records.iter().filter(|record| record.kind == SECTION);
         let section = sections.find(|record| self.string(record.name) == section);
         let variables = section.into_iter().flat_map(Record::triples);
-        let variables = variables.filter_map(|[id, ..]| self.record(id)).filter(|record| record.kind == VARIABLE);
-        variables.take(4096).map(|record| (self.string(record.name), record.word)).collect()
+        let variables = variables
+            .filter_map(|[id, ..]| self.record(id))
+            .filter(|record| record.kind == VARIABLE);
+        variables
+            .take(4096)
+            .map(|record| (self.string(record.name), record.word))
+            .collect()
     }
 
     /// Spells a type out, in at most `*room` parts.
@@ -121,7 +146,10 @@ impl<'a> Btf<'a> {
         *room = room.saturating_sub(1);
         let size = record.word;
         Some(match record.kind {
-            INT if matches!(size, 1 | 2 | 4 | 8) => Type::Integer { size, signed: word(record.rest, 0)? >> 24 & 1 == 1 },
+            INT if matches!(size, 1 | 2 | 4 | 8) => Type::Integer {
+                size,
+                signed: word(record.rest, 0)? >> 24 & 1 == 1,
+            },
             ENUM | ENUM64 => Type::of_size(size),
             POINTER => Type::of_size(8),
             ARRAY => {
@@ -146,7 +174,11 @@ impl<'a> Btf<'a> {
             let (offset, layout) = (bits / 8, self.layout_at(id, room, depth + 1)?);
             (offset.checked_add(layout.size())? <= record.word).then_some(())?;
             let name = Some(self.string(name)).filter(|name| !name.is_empty());
-            Some(Field { name: name.unwrap_or_else(|| format!("at{offset}")), offset, layout })
+            Some(Field {
+                name: name.unwrap_or_else(|| format!("at{offset}")),
+                offset,
+                layout,
+            })
         };
         record.triples().map(field).collect()
     }

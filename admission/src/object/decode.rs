@@ -27,7 +27,8 @@ struct Fields {
 
 fn fields(code: &[u8], slot: usize) -> Result<Fields, &'static str> {
     let bytes = code.as_chunks::<SIZE>().0.get(slot);
-    let [opcode, registers, a, b, immediate @ ..] = *bytes.ok_or("a jump or a run past the last instruction")?;
+    let [opcode, registers, a, b, immediate @ ..] =
+        *bytes.ok_or("a jump or a run past the last instruction")?;
     Ok(Fields {
         opcode,
         target: usize::from(registers & 15),
@@ -53,9 +54,18 @@ pub fn decode(code: &[u8], slot: usize) -> Result<Instruction, &'static str> {
     };
     let written = match instruction {
         Instruction::Constant(target, _)
-        | Instruction::Plain(Op::Alu { target, .. } | Op::Order { target, .. } | Op::Load { target, .. }) => target,
-        Instruction::Plain(Op::Atomic { atomic: Atomic::CompareExchange, .. }) => 0,
-        Instruction::Plain(Op::Atomic { source, fetch: true, .. }) => source,
+        | Instruction::Plain(
+            Op::Alu { target, .. } | Op::Order { target, .. } | Op::Load { target, .. },
+        ) => target,
+        Instruction::Plain(Op::Atomic {
+            atomic: Atomic::CompareExchange,
+            ..
+        }) => 0,
+        Instruction::Plain(Op::Atomic {
+            source,
+            fetch: true,
+            ..
+        }) => source,
         _ => 0,
     };
     match written {
@@ -86,18 +96,38 @@ fn constant(first: &Fields, code: &[u8], slot: usize) -> Result<Instruction, &'s
     }
     let second = fields(code, slot + 1)?;
     let value = u64::from(second.immediate as u32) << 32 | u64::from(first.immediate as u32);
-    (second.opcode == 0).then_some(Instruction::Constant(first.target, value)).ok_or(UNKNOWN)
+    (second.opcode == 0)
+        .then_some(Instruction::Constant(first.target, value))
+        .ok_or(UNKNOWN)
 }
 
 fn memory(fields: &Fields) -> Result<Op, &'static str> {
     let size = [4, 2, 1, 8][usize::from(fields.opcode >> 3 & 3)];
-    let access = |base| Access { base, offset: fields.offset.into(), size };
+    let access = |base| Access {
+        base,
+        offset: fields.offset.into(),
+        size,
+    };
     let (target, source) = (fields.target, fields.source);
     Ok(match (fields.opcode & 7, fields.opcode >> 5) {
-        (1, 3) => Op::Load { target, from: access(source), signed: false },
-        (1, 4) if size < 8 => Op::Load { target, from: access(source), signed: true },
-        (2, 3) => Op::Store { to: access(target), source: fields.immediate() },
-        (3, 3) => Op::Store { to: access(target), source: Operand::Register(source) },
+        (1, 3) => Op::Load {
+            target,
+            from: access(source),
+            signed: false,
+        },
+        (1, 4) if size < 8 => Op::Load {
+            target,
+            from: access(source),
+            signed: true,
+        },
+        (2, 3) => Op::Store {
+            to: access(target),
+            source: fields.immediate(),
+        },
+        (3, 3) => Op::Store {
+            to: access(target),
+            source: Operand::Register(source),
+        },
         (3, 6) if size >= 4 => {
             let atomic = match fields.immediate {
                 0x00 | 0x01 => Atomic::Add,
@@ -109,7 +139,12 @@ fn memory(fields: &Fields) -> Result<Op, &'static str> {
                 0x100 | 0x110 => return Err("a load-acquire or a store-release"),
                 _ => return Err(UNKNOWN),
             };
-            Op::Atomic { atomic, at: access(target), source, fetch: fields.immediate & 1 == 1 }
+            Op::Atomic {
+                atomic,
+                at: access(target),
+                source,
+                fetch: fields.immediate & 1 == 1,
+            }
         }
         _ => return Err(UNKNOWN),
     })
@@ -133,15 +168,26 @@ fn arithmetic(fields: &Fields) -> Result<Op, &'static str> {
         (10, 0) => Alu::Xor,
         (11, 0) => Alu::Move,
         (11, 1) => return Err("a cast to or from a BPF arena"),
-        (11, bits @ (8 | 16 | 32)) if from_register && (wide || bits < 32) => Alu::Extend(bits as u32),
+        (11, bits @ (8 | 16 | 32)) if from_register && (wide || bits < 32) => {
+            Alu::Extend(bits as u32)
+        }
         (12, 0) => Alu::SignedShiftRight,
         (13, 0) if matches!(fields.immediate, 16 | 32 | 64) && !(wide && from_register) => {
             let (bits, swap) = (fields.immediate as u32, wide || from_register);
-            return Ok(Op::Order { target: fields.target, bits, swap });
+            return Ok(Op::Order {
+                target: fields.target,
+                bits,
+                swap,
+            });
         }
         _ => return Err(UNKNOWN),
     };
-    Ok(Op::Alu { alu, wide, target: fields.target, source: fields.operand() })
+    Ok(Op::Alu {
+        alu,
+        wide,
+        target: fields.target,
+        source: fields.operand(),
+    })
 }
 
 fn control(fields: &Fields) -> Result<Instruction, &'static str> {
@@ -165,6 +211,11 @@ fn control(fields: &Fields) -> Result<Instruction, &'static str> {
         _ => return Err(UNKNOWN),
     };
     let wide = fields.opcode & 7 == 5;
-    let condition = Condition { test, wide, left: fields.target, right: fields.operand() };
+    let condition = Condition {
+        test,
+        wide,
+        left: fields.target,
+        right: fields.operand(),
+    };
     Ok(Instruction::Jump(Some(condition), fields.offset.into()))
 }

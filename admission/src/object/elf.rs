@@ -40,7 +40,10 @@ impl<'a> Object<'a> {
     pub fn parse(bytes: &'a [u8], policy: &Policy) -> Result<Self, Refusal> {
         if bytes.len() > MAX_OBJECT {
             return Err(Refusal::new(
-                format!("the object has {} bytes; the limit is {MAX_OBJECT}", bytes.len()),
+                format!(
+                    "the object has {} bytes; the limit is {MAX_OBJECT}",
+                    bytes.len()
+                ),
                 "remove its DWARF with `llvm-strip -g`, which keeps BTF",
             ));
         }
@@ -49,11 +52,18 @@ impl<'a> Object<'a> {
             return Err(Refusal::malformed("it is built for another machine"));
         }
         if file.sections().count() > MAX_SECTIONS {
-            return Err(Refusal::malformed(format!("it has more than {MAX_SECTIONS} sections")));
+            return Err(Refusal::malformed(format!(
+                "it has more than {MAX_SECTIONS} sections"
+            )));
         }
-        let contents = |name| file.section_by_name(name).and_then(|section| section.data().ok());
+        let contents = |name| {
+            file.section_by_name(name)
+                .and_then(|section| section.data().ok())
+        };
         let btf = match contents(".BTF") {
-            Some(section) => Btf::parse(section).ok_or_else(|| Refusal::malformed("its BTF is corrupt"))?,
+            Some(section) => {
+                Btf::parse(section).ok_or_else(|| Refusal::malformed("its BTF is corrupt"))?
+            }
             None => Btf::default(),
         };
         let extension = contents(".BTF.ext").unwrap_or_default();
@@ -63,7 +73,15 @@ impl<'a> Object<'a> {
                 "there is no kernel here: remove the `bpf_core_*` tests",
             ));
         }
-        let object = Object { sections: Vec::new(), entries: Vec::new(), main: 0, maps: Vec::new(), declared: HashMap::new(), btf, extension };
+        let object = Object {
+            sections: Vec::new(),
+            entries: Vec::new(),
+            main: 0,
+            maps: Vec::new(),
+            declared: HashMap::new(),
+            btf,
+            extension,
+        };
         let mut reader = Reader {
             file: &file,
             object,
@@ -72,9 +90,11 @@ impl<'a> Object<'a> {
             declarations: None,
             program_arrays: Vec::new(),
         };
-        file.sections().try_for_each(|section| reader.read_section(&section))?;
+        file.sections()
+            .try_for_each(|section| reader.read_section(&section))?;
         reader.choose_main(policy)?;
-        file.sections().try_for_each(|section| reader.relocate(&section))?;
+        file.sections()
+            .try_for_each(|section| reader.relocate(&section))?;
         Ok(reader.object)
     }
 }
@@ -89,10 +109,18 @@ impl<'a> Reader<'a, '_> {
         let name = name_of(section.name_bytes());
         let contents = section.data().map_err(Refusal::malformed)?;
         let symbols = || {
-            let inside = self.file.symbols().filter(|symbol| symbol.section_index() == Some(section.index()));
-            inside.take(4096).map(|symbol| (name_of(symbol.name_bytes()), symbol.address())).collect::<HashMap<_, _>>()
+            let inside = self
+                .file
+                .symbols()
+                .filter(|symbol| symbol.section_index() == Some(section.index()));
+            inside
+                .take(4096)
+                .map(|symbol| (name_of(symbol.name_bytes()), symbol.address()))
+                .collect::<HashMap<_, _>>()
         };
-        let is_data = [".data", ".bss", ".rodata"].iter().any(|prefix| name.starts_with(prefix));
+        let is_data = [".data", ".bss", ".rodata"]
+            .iter()
+            .any(|prefix| name.starts_with(prefix));
         if section.size() == 0 {
             return Ok(());
         } else if section.kind() == SectionKind::Text {
@@ -121,37 +149,62 @@ impl<'a> Reader<'a, '_> {
             return Err(Refusal::new(cause, "merge some, or split the program"));
         }
         if maps.iter().any(|other| other.name == map.name) {
-            return Err(Refusal::malformed(format!("two maps are named `{}`", map.name)));
+            return Err(Refusal::malformed(format!(
+                "two maps are named `{}`",
+                map.name
+            )));
         }
         if map.is(MapKind::Timers) && maps.iter().any(|other| other.is(MapKind::Timers)) {
-            return Err(Refusal::new("the object has two timer maps", "use one, with a range of keys for each purpose"));
+            return Err(Refusal::new(
+                "the object has two timer maps",
+                "use one, with a range of keys for each purpose",
+            ));
         }
         maps.push(map);
         Ok(maps.len() - 1)
     }
 
-    fn read_maps(&mut self, section: SectionIndex, symbols: &HashMap<String, u64>) -> Result<(), Refusal> {
+    fn read_maps(
+        &mut self,
+        section: SectionIndex,
+        symbols: &HashMap<String, u64>,
+    ) -> Result<(), Refusal> {
         let variables = self.object.btf.variables(".maps");
         if variables.is_empty() {
-            return Err(Refusal::new("the object declares maps, but has no BTF for them", "build it with `-g`"));
+            return Err(Refusal::new(
+                "the object declares maps, but has no BTF for them",
+                "build it with `-g`",
+            ));
         }
         for (name, id) in variables {
             let (map, values_at) = maps::declared(&self.object.btf, &name, id)?;
-            let offset = *symbols.get(&name).ok_or_else(|| Refusal::malformed(format!("map `{name}` has no symbol")))?;
+            let offset = *symbols
+                .get(&name)
+                .ok_or_else(|| Refusal::malformed(format!("map `{name}` has no symbol")))?;
             let values_at = values_at.filter(|_| map.is(MapKind::Programs));
             let index = self.add_map(map)?;
             self.declarations = Some(section);
- self.object.declared.insert(offset, index);
-            self.program_arrays.extend(values_at.map(|at| (offset.saturating_add(at), index)));
+            self.object.declared.insert(offset, index);
+            self.program_arrays
+                .extend(values_at.map(|at| (offset.saturating_add(at), index)));
         }
         Ok(())
     }
 
-    fn read_code(&mut self, section: &ElfSection<'a, '_>, name: String, code: &'a [u8]) -> Result<(), Refusal> {
+    fn read_code(
+        &mut self,
+        section: &ElfSection<'a, '_>,
+        name: String,
+        code: &'a [u8],
+    ) -> Result<(), Refusal> {
         let index = self.object.sections.len();
         self.code.insert(section.index(), index);
         let role = role(&name)?;
-        self.object.sections.push(Section { name, code, symbols: HashMap::new() });
+        self.object.sections.push(Section {
+            name,
+            code,
+            symbols: HashMap::new(),
+        });
         let Some(role) = role else { return Ok(()) };
         let mut functions: Vec<_> = self
             .file
@@ -175,9 +228,15 @@ impl<'a> Reader<'a, '_> {
                 ));
             }
             if entries.len() == MAX_ENTRIES {
-                return Err(Refusal::new(format!("the object has more than {MAX_ENTRIES} programs"), "split it"));
+                return Err(Refusal::new(
+                    format!("the object has more than {MAX_ENTRIES} programs"),
+                    "split it",
+                ));
             }
-            let start = Place { section: index, slot: symbol.address() as usize / decode::SIZE };
+            let start = Place {
+                section: index,
+                slot: symbol.address() as usize / decode::SIZE,
+            };
             entries.push(Function { name, role, start });
         }
         Ok(())
@@ -191,16 +250,27 @@ impl<'a> Reader<'a, '_> {
                 "mark a function that is not static with `SEC(\"xdp\")`, or with one of weft.h's `WEFT_ON_*`",
             ));
         }
-        let Some(wanted) = &policy.function else { return Ok(()) };
-        self.object.main = entries.iter().position(|entry| entry.name == *wanted).ok_or_else(|| {
-            let names: Vec<_> = entries.iter().map(|entry| entry.name.as_str()).collect();
-            Refusal::new(format!("the object has no program `{wanted}`"), format!("it has {}", names.join(", ")))
-        })?;
+        let Some(wanted) = &policy.function else {
+            return Ok(());
+        };
+        self.object.main = entries
+            .iter()
+            .position(|entry| entry.name == *wanted)
+            .ok_or_else(|| {
+                let names: Vec<_> = entries.iter().map(|entry| entry.name.as_str()).collect();
+                Refusal::new(
+                    format!("the object has no program `{wanted}`"),
+                    format!("it has {}", names.join(", ")),
+                )
+            })?;
         Ok(())
     }
 
     fn relocate(&mut self, section: &ElfSection<'a, '_>) -> Result<(), Refusal> {
-        let (code, data) = (self.code.get(&section.index()).copied(), self.data.get(&section.index()).copied());
+        let (code, data) = (
+            self.code.get(&section.index()).copied(),
+            self.data.get(&section.index()).copied(),
+        );
         let is_maps = section.name_bytes() == Ok(b".maps");
         if code.is_none() && data.is_none() && !is_maps {
             return Ok(());
@@ -210,19 +280,25 @@ impl<'a> Reader<'a, '_> {
         for (at, relocation) in section.relocations().take(MAX_OBJECT / 64) {
             let symbol = self.symbol(relocation.target()).ok_or_else(corrupt)?;
             if let Some(code) = code {
-                self.object.sections[code].symbols.insert(at as usize / decode::SIZE, symbol);
+                self.object.sections[code]
+                    .symbols
+                    .insert(at as usize / decode::SIZE, symbol);
                 continue;
             }
-            let addend = u64::read(section.data().unwrap_or_default(), at as usize).ok_or_else(corrupt)?;
+            let addend =
+                u64::read(section.data().unwrap_or_default(), at as usize).ok_or_else(corrupt)?;
             match (data, symbol) {
                 (Some(data), Symbol::Data { map, offset }) => {
                     let start = region::pointer(region::FIRST_MAP + map as u64, 0);
                     let pointer = start.wrapping_add(offset).wrapping_add(addend);
-                    pointer.write(&mut self.object.maps[data].initial, at as usize).ok_or_else(corrupt)?;
+                    pointer
+                        .write(&mut self.object.maps[data].initial, at as usize)
+                        .ok_or_else(corrupt)?;
                 }
                 (None, Symbol::Code { section, offset }) => {
                     let slot = offset.wrapping_add(addend) as usize / decode::SIZE;
-                    self.fill_program_array(at, Place { section, slot }).ok_or_else(corrupt)?;
+                    self.fill_program_array(at, Place { section, slot })
+                        .ok_or_else(corrupt)?;
                 }
                 _ => {
                     return Err(Refusal::new(
@@ -236,16 +312,30 @@ impl<'a> Reader<'a, '_> {
     }
 
     fn symbol(&self, target: RelocationTarget) -> Option<Symbol> {
-        let RelocationTarget::Symbol(index) = target else { return None };
+        let RelocationTarget::Symbol(index) = target else {
+            return None;
+        };
         let symbol = self.file.symbol_by_index(index).ok()?;
         let offset = symbol.address();
         let defined = symbol.section_index().and_then(|section| {
-            let code = || self.code.get(&section).map(|&section| Symbol::Code { section, offset });
-            let data = || self.data.get(&section).map(|&map| Symbol::Data { map, offset });
+            let code = || {
+                self.code
+                    .get(&section)
+                    .map(|&section| Symbol::Code { section, offset })
+            };
+            let data = || {
+                self.data
+                    .get(&section)
+                    .map(|&map| Symbol::Data { map, offset })
+            };
             let map = || match symbol.kind() {
                 _ if self.declarations != Some(section) => None,
                 SymbolKind::Section => Some(Symbol::Declared),
-                _ => self.object.declared.get(&offset).map(|&map| Symbol::Map(map)),
+                _ => self
+                    .object
+                    .declared
+                    .get(&offset)
+                    .map(|&map| Symbol::Map(map)),
             };
             code().or_else(data).or_else(map)
         });
@@ -253,8 +343,16 @@ impl<'a> Reader<'a, '_> {
     }
 
     fn fill_program_array(&mut self, at: u64, start: Place) -> Option<()> {
-        let &(first, map) = self.program_arrays.iter().filter(|(first, _)| *first <= at).max()?;
-        let entry = self.object.entries.iter().position(|entry| entry.start == start)?;
+        let &(first, map) = self
+            .program_arrays
+            .iter()
+            .filter(|(first, _)| *first <= at)
+            .max()?;
+        let entry = self
+            .object
+            .entries
+            .iter()
+            .position(|entry| entry.start == start)?;
         let (map, index) = (&mut self.object.maps[map], (at - first) as usize / 8);
         (index < map.shape.max_entries as usize).then_some(())?;
         map.initial.resize(map.initial.len().max(8 * index + 8), 0);
@@ -264,7 +362,10 @@ impl<'a> Reader<'a, '_> {
 
 /// What the functions of a code section are. Those of `.text` are only called.
 fn role(section: &str) -> Result<Option<Role>, Refusal> {
-    if let Some(event) = Event::ALL.into_iter().find(|event| event.section() == section) {
+    if let Some(event) = Event::ALL
+        .into_iter()
+        .find(|event| event.section() == section)
+    {
         Ok(Some(Role::Handler(event)))
     } else if section.starts_with(".text") {
         Ok(None)

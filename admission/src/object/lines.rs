@@ -24,7 +24,8 @@ fn records(extension: &[u8], index: usize) -> impl Iterator<Item = (u32, &[u8])>
 pub fn source(btf: &Btf<'_>, extension: &[u8], section: &str, offset: u32) -> Option<Source> {
     let lines = records(extension, LINES).filter_map(|(name, record)| {
         let [at, file, text, position] = [0, 1, 2, 3].map(|index| word(record, index).unwrap_or(0));
-        (at <= offset && position >> 10 != 0 && btf.string(name) == section).then_some((at, file, text, position))
+        (at <= offset && position >> 10 != 0 && btf.string(name) == section)
+            .then_some((at, file, text, position))
     });
     let (_, file, text, position) = lines.max_by_key(|line| line.0)?;
     let file = btf.string(file);

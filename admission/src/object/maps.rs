@@ -11,7 +11,7 @@ use crate::program::{Field, MapDefinition, Type};
 const TYPE_PARTS: u32 = 256;
 /// The size of each lane's buffer in a perf event array.
 const EVENT_BYTES: u32 = 256 << 10;
-const MAX_TIMERS: u32 = 1 << 20;
+const MAX_TIMERS: u32 = 1 << 18;
 const MAX_PROGRAMS: u32 = 1 << 16;
 const MAX_CONSTANTS: u32 = 256 << 10;
 
@@ -23,20 +23,39 @@ const LINUX_NAMES: &str = "UNSPEC HASH ARRAY PROG_ARRAY PERF_EVENT_ARRAY PERCPU_
     USER_RINGBUF CGRP_STORAGE ARENA";
 
 /// A map of `.maps`, and the offset of its `values` within its declaration.
-pub fn declared(btf: &Btf<'_>, name: &str, id: u32) -> Result<(MapDefinition, Option<u64>), Refusal> {
+pub fn declared(
+    btf: &Btf<'_>,
+    name: &str,
+    id: u32,
+) -> Result<(MapDefinition, Option<u64>), Refusal> {
     let unreadable = || {
         Refusal::new(
             format!("the declaration of map `{name}` cannot be read"),
             "declare it as a struct of `__uint(type, …)`, `__type(key, …)` and so on",
         )
     };
-    let record = btf.resolve(id).filter(|record| record.kind == STRUCT).ok_or_else(unreadable)?;
+    let record = btf
+        .resolve(id)
+        .filter(|record| record.kind == STRUCT)
+        .ok_or_else(unreadable)?;
     let mut map = empty(name, MapShape::default());
     let mut values_at = None;
     for [field, id, bits] in record.triples().take(32) {
-        let pointee = btf.resolve(id).filter(|record| record.kind == POINTER).map(|record| record.word);
-        let number = || pointee.and_then(|id| btf.resolve(id)?.array()).map(|(_, count)| count).ok_or_else(unreadable);
-        let layout = || pointee.and_then(|id| btf.layout(id, &mut { TYPE_PARTS })).ok_or_else(unreadable);
+        let pointee = btf
+            .resolve(id)
+            .filter(|record| record.kind == POINTER)
+            .map(|record| record.word);
+        let number = || {
+            pointee
+                .and_then(|id| btf.resolve(id)?.array())
+                .map(|(_, count)| count)
+                .ok_or_else(unreadable)
+        };
+        let layout = || {
+            pointee
+                .and_then(|id| btf.layout(id, &mut { TYPE_PARTS }))
+                .ok_or_else(unreadable)
+        };
         match btf.string(field).as_str() {
             "type" => map.shape.kind = number()?,
             "max_entries" => map.shape.max_entries = number()?,
@@ -55,7 +74,8 @@ pub fn declared(btf: &Btf<'_>, name: &str, id: u32) -> Result<(MapDefinition, Op
     }
     match map.shape.kind() {
         Some(MapKind::Events) => {
-            (map.key, map.value, map.shape.max_entries) = (Type::Bytes(0), Type::Bytes(0), EVENT_BYTES);
+            (map.key, map.value, map.shape.max_entries) =
+                (Type::Bytes(0), Type::Bytes(0), EVENT_BYTES);
         }
         Some(MapKind::Timers) => (map.key, map.value) = (Type::of_size(4), Type::of_size(8)),
         None | Some(MapKind::Constants) => {
@@ -85,18 +105,40 @@ pub fn section(
     offset_of: impl Fn(&str) -> Option<u64>,
 ) -> Result<MapDefinition, Refusal> {
     let constant = name.starts_with(".rodata");
-    let kind = if constant { MapKind::Constants } else { MapKind::Array } as u32;
+    let kind = if constant {
+        MapKind::Constants
+    } else {
+        MapKind::Array
+    } as u32;
     let size = u32::try_from(size).unwrap_or(u32::MAX);
-    let mut map = empty(name, MapShape { kind, key_size: 4, value_size: size, max_entries: 1 });
+    let mut map = empty(
+        name,
+        MapShape {
+            kind,
+            key_size: 4,
+            value_size: size,
+            max_entries: 1,
+        },
+    );
     check(&map, if constant { MAX_CONSTANTS } else { u32::MAX })?;
     let mut room = TYPE_PARTS;
     let variables = btf.variables(name).into_iter().take(TYPE_PARTS as usize);
     let fields = variables.filter_map(|(name, id)| {
-        let (offset, layout) = (u32::try_from(offset_of(&name)?).ok()?, btf.layout(id, &mut room)?);
-        (offset.checked_add(layout.size())? <= size).then_some(Field { name, offset, layout })
+        let (offset, layout) = (
+            u32::try_from(offset_of(&name)?).ok()?,
+            btf.layout(id, &mut room)?,
+        );
+        (offset.checked_add(layout.size())? <= size).then_some(Field {
+            name,
+            offset,
+            layout,
+        })
     });
     map.key = Type::of_size(4);
-    map.value = Type::Struct { size, fields: fields.collect() };
+    map.value = Type::Struct {
+        size,
+        fields: fields.collect(),
+    };
     map.initial = contents.to_vec();
     if constant {
         map.initial.resize(size as usize, 0);
@@ -117,7 +159,12 @@ fn empty(name: &str, shape: MapShape) -> MapDefinition {
 }
 
 fn check(map: &MapDefinition, max_value: u32) -> Result<(), Refusal> {
-    let MapShape { key_size, value_size, max_entries, .. } = map.shape;
+    let MapShape {
+        key_size,
+        value_size,
+        max_entries,
+        ..
+    } = map.shape;
     let (keys, values, entries) = match map.shape.kind() {
         Some(MapKind::Ring | MapKind::Events) => (0..=0, 0..=0, u32::MAX),
         Some(MapKind::Programs) => (4..=4, 4..=4, MAX_PROGRAMS),
@@ -132,25 +179,41 @@ fn check(map: &MapDefinition, max_value: u32) -> Result<(), Refusal> {
             (least, most) if least == most => least.to_string(),
             (least, most) => format!("{least} to {most}"),
         };
-        (format!("has {what} of {size} bytes"), format!("this type of map takes {allowed}"))
+        (
+            format!("has {what} of {size} bytes"),
+            format!("this type of map takes {allowed}"),
+        )
     };
     let is_word = |c: char| c.is_ascii_alphanumeric() || "_.".contains(c);
-    let (cause, help) = if map.name.is_empty() || map.name.len() >= MAP_NAME || !map.name.chars().all(is_word) {
-        ("has an unusable name".into(), format!("use fewer than {MAP_NAME} letters, digits, `_` and `.`"))
-    } else if !keys.contains(&key_size) {
-        sizes("keys", key_size, keys)
-    } else if !values.contains(&value_size) {
-        sizes("values", value_size, values)
-    } else if max_entries == 0 {
-        ("has no entries".into(), "set `max_entries`".into())
-    } else if max_entries > entries {
-        (format!("has {max_entries} entries"), format!("set `max_entries` to at most {entries}"))
-    } else if map.shape.is_ring() && (!max_entries.is_power_of_two() || max_entries < 4096) {
-        (format!("is {max_entries} bytes long"), "set `max_entries` to a power of two, at least 4096".into())
-    } else if map.shape.bytes() > MAX_BYTES {
-        (format!("needs {} MiB", map.shape.bytes() >> 20), format!("keep it within {} MiB", MAX_BYTES >> 20))
-    } else {
-        return Ok(());
-    };
+    let (cause, help) =
+        if map.name.is_empty() || map.name.len() >= MAP_NAME || !map.name.chars().all(is_word) {
+            (
+                "has an unusable name".into(),
+                format!("use fewer than {MAP_NAME} letters, digits, `_` and `.`"),
+            )
+        } else if !keys.contains(&key_size) {
+            sizes("keys", key_size, keys)
+        } else if !values.contains(&value_size) {
+            sizes("values", value_size, values)
+        } else if max_entries == 0 {
+            ("has no entries".into(), "set `max_entries`".into())
+        } else if max_entries > entries {
+            (
+                format!("has {max_entries} entries"),
+                format!("set `max_entries` to at most {entries}"),
+            )
+        } else if map.shape.is_ring() && (!max_entries.is_power_of_two() || max_entries < 4096) {
+            (
+                format!("is {max_entries} bytes long"),
+                "set `max_entries` to a power of two, at least 4096".into(),
+            )
+        } else if map.shape.bytes() > MAX_BYTES {
+            (
+                format!("needs {} MiB", map.shape.bytes() >> 20),
+                format!("keep it within {} MiB", MAX_BYTES >> 20),
+            )
+        } else {
+            return Ok(());
+        };
     Err(Refusal::new(format!("map `{}` {cause}", map.name), help))
 }

@@ -25,8 +25,14 @@ pub enum Symbol {
     Map(usize),
     /// The section `.maps`. The instruction holds the offset of a static map.
     Declared,
-    Data { map: usize, offset: u64 },
-    Code { section: usize, offset: u64 },
+    Data {
+        map: usize,
+        offset: u64,
+    },
+    Code {
+        section: usize,
+        offset: u64,
+    },
     Undefined(String),
 }
 
@@ -57,20 +63,36 @@ pub struct Object<'a> {
 
 impl<'a> Object<'a> {
     pub fn bare(code: &'a [u8]) -> Self {
-        let start = Place { section: 0, slot: 0 };
+        let start = Place {
+            section: 0,
+            slot: 0,
+        };
         Self {
-            sections: vec![Section { name: "xdp".into(), code, symbols: HashMap::new() }],
-            entries: vec![Function { name: "main".into(), role: Role::Function, start }],
+            sections: vec![Section {
+                name: "xdp".into(),
+                code,
+                symbols: HashMap::new(),
+            }],
+            entries: vec![Function {
+                name: "main".into(),
+                role: Role::Function,
+                start,
+            }],
             main: 0,
             maps: Vec::new(),
             declared: HashMap::new(),
- btf: Btf::default(),
+            btf: Btf::default(),
             extension: &[],
         }
     }
 
     pub fn source(&self, place: Place) -> Option<Source> {
         let offset = u32::try_from(place.slot.checked_mul(decode::SIZE)?).ok()?;
-        lines::source(&self.btf, self.extension, &self.sections[place.section].name, offset)
+        lines::source(
+            &self.btf,
+            self.extension,
+            &self.sections[place.section].name,
+            offset,
+        )
     }
 }

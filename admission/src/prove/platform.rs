@@ -8,7 +8,9 @@ use prevail::linux::spec_prototypes::HelperPrototype;
 use prevail::platform::EbpfPlatform;
 use prevail::spec::config::EbpfVerifierOptions;
 use prevail::spec::ebpf_base::{EbpfArgumentType, EbpfCtxDescriptor, EbpfReturnType};
-use prevail::spec::type_descriptors::{EbpfMapDescriptor, EbpfMapType, EbpfMapValueType, EbpfProgramType, ProgramInfo};
+use prevail::spec::type_descriptors::{
+    EbpfMapDescriptor, EbpfMapType, EbpfMapValueType, EbpfProgramType, ProgramInfo,
+};
 use weft_abi::function::XdpContext;
 use weft_abi::handler::Context;
 use weft_abi::map::MapShape;
@@ -62,10 +64,17 @@ impl Platform {
     }
 
     pub fn program_info(&self, role: Role) -> ProgramInfo {
-        let context = if role == Role::Function { &FUNCTION } else { &HANDLER };
+        let context = if role == Role::Function {
+            &FUNCTION
+        } else {
+            &HANDLER
+        };
         ProgramInfo {
             map_descriptors: self.maps.clone(),
-            program_type: EbpfProgramType { ctx_descriptor: Some(context), ..EbpfProgramType::default() },
+            program_type: EbpfProgramType {
+                ctx_descriptor: Some(context),
+                ..EbpfProgramType::default()
+            },
             ..ProgramInfo::default()
         }
     }
@@ -88,9 +97,20 @@ impl EbpfPlatform for Platform {
         0
     }
 
-    fn parse_maps_section(&mut self, _: &mut Vec<EbpfMapDescriptor>, _: &[u8], _: usize, _: usize, _: &EbpfVerifierOptions) {}
+    fn parse_maps_section(
+        &mut self,
+        _: &mut Vec<EbpfMapDescriptor>,
+        _: &[u8],
+        _: usize,
+        _: usize,
+        _: &EbpfVerifierOptions,
+    ) {
+    }
 
-    fn resolve_inner_map_references(&self, _: &mut Vec<EbpfMapDescriptor>) -> Result<(), UnmarshalError> {
+    fn resolve_inner_map_references(
+        &self,
+        _: &mut Vec<EbpfMapDescriptor>,
+    ) -> Result<(), UnmarshalError> {
         Ok(())
     }
 
@@ -100,7 +120,12 @@ impl EbpfPlatform for Platform {
 
     /// `rules` checks which helpers take which maps, so to Prevail they are all alike.
     fn get_map_type(&self, platform_specific_type: u32) -> EbpfMapType {
-        EbpfMapType { platform_specific_type, name: String::new(), is_array: false, value_type: EbpfMapValueType::Any }
+        EbpfMapType {
+            platform_specific_type,
+            name: String::new(),
+            is_array: false,
+            value_type: EbpfMapValueType::Any,
+        }
     }
 
     fn supported_conformance_groups(&self) -> u32 {
@@ -111,7 +136,10 @@ impl EbpfPlatform for Platform {
 /// What Linux calls the helper with this number.
 pub fn linux_name(number: u32) -> String {
     match LinuxPlatform::new().try_get_helper_prototype(number as i32) {
-        Some(helper) if number > 0 => format!("`bpf_{}` (helper {number})", helper.name.trim_start_matches("bpf_")),
+        Some(helper) if number > 0 => format!(
+            "`bpf_{}` (helper {number})",
+            helper.name.trim_start_matches("bpf_")
+        ),
         _ => format!("helper {number}"),
     }
 }

@@ -5,8 +5,9 @@
 //! analysis found.
 
 use prevail::ir::syntax::{
-    self, ArgPair, ArgPairKind, ArgSingle, ArgSingleKind, Assume, AtomicOp, Bin, BinOp, Call, CallContract, CallKind,
-    CallLocal, ConditionOp, Deref, Exit, Imm, Instruction, LoadMapAddress, LoadMapFd, Mem, Reg, Un, UnOp,
+    self, ArgPair, ArgPairKind, ArgSingle, ArgSingleKind, Assume, AtomicOp, Bin, BinOp, Call,
+    CallContract, CallKind, CallLocal, ConditionOp, Deref, Exit, Imm, Instruction, LoadMapAddress,
+    LoadMapFd, Mem, Reg, Un, UnOp,
 };
 use prevail::spec::vm_isa::AccessSize;
 use weft_abi::handler::Send;
@@ -38,12 +39,22 @@ fn deref(access: Access) -> Deref {
         4 => AccessSize::Word,
         _ => AccessSize::DWord,
     };
-    Deref { width, basereg: reg(access.base), offset: access.offset as i32 }
+    Deref {
+        width,
+        basereg: reg(access.base),
+        offset: access.offset as i32,
+    }
 }
 
 fn binary(op: BinOp, is64: bool, target: Register, source: Operand) -> Instruction {
     let lddw = matches!(source, Operand::Immediate(value) if value as i32 as u64 != value);
-    Instruction::Bin(Bin { op, dst: reg(target), v: operand(source), is64, lddw })
+    Instruction::Bin(Bin {
+        op,
+        dst: reg(target),
+        v: operand(source),
+        is64,
+        lddw,
+    })
 }
 
 fn is_small(value: &Value) -> bool {
@@ -60,9 +71,21 @@ pub fn bounds(register: Register, value: Value) -> Vec<Instruction> {
     };
     let assume = |(op, bound): (ConditionOp, i64)| {
         let right = operand(Operand::Immediate(bound as u64));
-        Instruction::Assume(Assume { cond: syntax::Condition { op, left: reg(register), right, is64: true }, is_implicit: true })
+        Instruction::Assume(Assume {
+            cond: syntax::Condition {
+                op,
+                left: reg(register),
+                right,
+                is64: true,
+            },
+            is_implicit: true,
+        })
     };
-    tests.iter().flat_map(|tests| tests.iter().copied().zip([range.low, range.high])).map(assume).collect()
+    tests
+        .iter()
+        .flat_map(|tests| tests.iter().copied().zip([range.low, range.high]))
+        .map(assume)
+        .collect()
 }
 
 /// The assumption that `test` holds of the condition's operands.
@@ -84,34 +107,92 @@ pub fn assumption(condition: Condition, mut test: Test, facts: &Facts) -> Instru
     };
     let (left, right) = match (condition.right, test) {
         _ if right.is_zero() => (condition.left, Operand::Immediate(0)),
-        (Operand::Register(other), Test::Equal | Test::NotEqual) if left.is_zero() => (other, Operand::Immediate(0)),
+        (Operand::Register(other), Test::Equal | Test::NotEqual) if left.is_zero() => {
+            (other, Operand::Immediate(0))
+        }
         _ => (condition.left, condition.right),
     };
-    let cond = syntax::Condition { op, left: reg(left), right: operand(right), is64: condition.wide || small };
-    Instruction::Assume(Assume { cond, is_implicit: false })
+    let cond = syntax::Condition {
+        op,
+        left: reg(left),
+        right: operand(right),
+        is64: condition.wide || small,
+    };
+    Instruction::Assume(Assume {
+        cond,
+        is_implicit: false,
+    })
 }
 
 /// The instructions of an operation that is no jump. `depth` counts the frames that it is in.
-pub fn instructions(op: &Op, facts: &Facts, depth: usize, platform: &mut Platform) -> Vec<Instruction> {
+pub fn instructions(
+    op: &Op,
+    facts: &Facts,
+    depth: usize,
+    platform: &mut Platform,
+) -> Vec<Instruction> {
     let frame = |depth: usize| format!("frame{depth}").into();
     let mut list = match *op {
-        Op::Alu { alu, wide, target, source } => vec![arithmetic(alu, wide, target, source, facts)],
+        Op::Alu {
+            alu,
+            wide,
+            target,
+            source,
+        } => vec![arithmetic(alu, wide, target, source, facts)],
         Op::Order { target, bits, swap } => {
-            let ops = if swap { [UnOp::SWAP16, UnOp::SWAP32, UnOp::SWAP64] } else { [UnOp::LE16, UnOp::LE32, UnOp::LE64] };
-            vec![Instruction::Un(Un { op: ops[bits as usize / 32], dst: reg(target), is64: true })]
+            let ops = if swap {
+                [UnOp::SWAP16, UnOp::SWAP32, UnOp::SWAP64]
+            } else {
+                [UnOp::LE16, UnOp::LE32, UnOp::LE64]
+            };
+            vec![Instruction::Un(Un {
+                op: ops[bits as usize / 32],
+                dst: reg(target),
+                is64: true,
+            })]
         }
-        Op::Map { target, map } => vec![Instruction::LoadMapFd(LoadMapFd { dst: reg(target), mapfd: map as i32 })],
-        Op::Data { target, map, offset } => {
-            vec![Instruction::LoadMapAddress(LoadMapAddress { dst: reg(target), mapfd: map as i32, offset: offset as i32 })]
+        Op::Map { target, map } => vec![Instruction::LoadMapFd(LoadMapFd {
+            dst: reg(target),
+            mapfd: map as i32,
+        })],
+        Op::Data {
+            target,
+            map,
+            offset,
+        } => {
+            vec![Instruction::LoadMapAddress(LoadMapAddress {
+                dst: reg(target),
+                mapfd: map as i32,
+                offset: offset as i32,
+            })]
         }
-        Op::Load { target, from, signed } => {
+        Op::Load {
+            target,
+            from,
+            signed,
+        } => {
             let value = operand(Operand::Register(target));
-            vec![Instruction::Mem(Mem { access: deref(from), value, is_load: true, is_signed: signed })]
+            vec![Instruction::Mem(Mem {
+                access: deref(from),
+                value,
+                is_load: true,
+                is_signed: signed,
+            })]
         }
         Op::Store { to, source } => {
-            vec![Instruction::Mem(Mem { access: deref(to), value: operand(source), is_load: false, is_signed: false })]
+            vec![Instruction::Mem(Mem {
+                access: deref(to),
+                value: operand(source),
+                is_load: false,
+                is_signed: false,
+            })]
         }
-        Op::Atomic { atomic, at, source, fetch } => {
+        Op::Atomic {
+            atomic,
+            at,
+            source,
+            fetch,
+        } => {
             let op = match atomic {
                 Atomic::Add => AtomicOp::ADD,
                 Atomic::Or => AtomicOp::OR,
@@ -120,15 +201,27 @@ pub fn instructions(op: &Op, facts: &Facts, depth: usize, platform: &mut Platfor
                 Atomic::Exchange => AtomicOp::XCHG,
                 Atomic::CompareExchange => AtomicOp::CMPXCHG,
             };
-            vec![Instruction::Atomic(syntax::Atomic { op, fetch, access: deref(at), valreg: reg(source) })]
+            vec![Instruction::Atomic(syntax::Atomic {
+                op,
+                fetch,
+                access: deref(at),
+                valreg: reg(source),
+            })]
         }
         Op::Call(helper) => call(helper, facts, platform),
         Op::Enter => {
             let target = prevail::cfg::label::Label::new(0);
-            vec![Instruction::CallLocal(CallLocal { target, stack_frame_prefix: frame(depth + 1) })]
+            vec![Instruction::CallLocal(CallLocal {
+                target,
+                stack_frame_prefix: frame(depth + 1),
+            })]
         }
-        Op::Leave => vec![Instruction::Exit(Exit { stack_frame_prefix: frame(depth) })],
-        Op::Exit => vec![Instruction::Exit(Exit { stack_frame_prefix: "".into() })],
+        Op::Leave => vec![Instruction::Exit(Exit {
+            stack_frame_prefix: frame(depth),
+        })],
+        Op::Exit => vec![Instruction::Exit(Exit {
+            stack_frame_prefix: "".into(),
+        })],
         Op::Jump(_) | Op::Branch(..) => Vec::new(),
     };
     let is_weak = match *op {
@@ -136,26 +229,57 @@ pub fn instructions(op: &Op, facts: &Facts, depth: usize, platform: &mut Platfor
         Op::Load { .. } => facts.operands[0].regions() != Regions::DATA,
         _ => false,
     };
-    if let (Op::Alu { target, .. } | Op::Load { target, .. }, Some(result), true) = (*op, facts.result, is_weak) {
+    if let (Op::Alu { target, .. } | Op::Load { target, .. }, Some(result), true) =
+        (*op, facts.result, is_weak)
+    {
         list.extend(bounds(target, result));
     }
     list
 }
 
-fn arithmetic(alu: Alu, wide: bool, target: Register, source: Operand, facts: &Facts) -> Instruction {
+fn arithmetic(
+    alu: Alu,
+    wide: bool,
+    target: Register,
+    source: Operand,
+    facts: &Facts,
+) -> Instruction {
     let [first, second] = [facts.operands[0], facts.operands[1]];
     if let Some(kept) = Value::unchanged(alu, wide, first, second) {
-        return binary(BinOp::MOV, true, target, [Operand::Register(target), source][kept]);
+        return binary(
+            BinOp::MOV,
+            true,
+            target,
+            [Operand::Register(target), source][kept],
+        );
     }
-    let fits = |value: Value| value.is_short_pointer() || value.numbers().within(Range::of_bits(32, true));
-    let is64 = wide || match alu {
-        Alu::Add | Alu::Sub | Alu::Mul => fits(first) && fits(second) && is_small(&Value::apply(alu, true, first, second)),
-        Alu::ShiftLeft if second.numbers().within(Range::new(0, 31)) => is_small(&Value::apply(alu, true, first, second)),
-        _ => false,
-    };
+    let fits =
+        |value: Value| value.is_short_pointer() || value.numbers().within(Range::of_bits(32, true));
+    let is64 = wide
+        || match alu {
+            Alu::Add | Alu::Sub | Alu::Mul => {
+                fits(first) && fits(second) && is_small(&Value::apply(alu, true, first, second))
+            }
+            Alu::ShiftLeft if second.numbers().within(Range::new(0, 31)) => {
+                is_small(&Value::apply(alu, true, first, second))
+            }
+            _ => false,
+        };
     let op = match alu {
-        Alu::Negate => return Instruction::Un(Un { op: UnOp::NEG, dst: reg(target), is64 }),
-        Alu::Or if facts.result.is_some_and(|result| result.regions() == Regions::STACK) => BinOp::ADD,
+        Alu::Negate => {
+            return Instruction::Un(Un {
+                op: UnOp::NEG,
+                dst: reg(target),
+                is64,
+            });
+        }
+        Alu::Or
+            if facts
+                .result
+                .is_some_and(|result| result.regions() == Regions::STACK) =>
+        {
+            BinOp::ADD
+        }
         Alu::Add => BinOp::ADD,
         Alu::Sub => BinOp::SUB,
         Alu::Mul => BinOp::MUL,
@@ -185,10 +309,20 @@ fn call(helper: &Helper, facts: &Facts, platform: &mut Platform) -> Vec<Instruct
         ..CallContract::default()
     };
     for (register, (argument, _)) in (1..).zip(helper.arguments) {
-        let single = |kind| ArgSingle { kind, or_null: false, reg: reg(register) };
+        let single = |kind| ArgSingle {
+            kind,
+            or_null: false,
+            reg: reg(register),
+        };
         let pair = |kind, size| {
             let or_null = facts.operands[register - 1].is_zero();
-            ArgPair { kind, or_null, mem: reg(register), size: reg(size), can_be_zero: true }
+            ArgPair {
+                kind,
+                or_null,
+                mem: reg(register),
+                size: reg(size),
+                can_be_zero: true,
+            }
         };
         match argument {
             Argument::Number => contract.singles.push(single(ArgSingleKind::Anything)),
@@ -196,11 +330,20 @@ fn call(helper: &Helper, facts: &Facts, platform: &mut Platform) -> Vec<Instruct
             Argument::Map(_) => contract.singles.push(single(ArgSingleKind::MapFd)),
             Argument::Key => contract.singles.push(single(ArgSingleKind::PtrToMapKey)),
             Argument::Value => contract.singles.push(single(ArgSingleKind::PtrToMapValue)),
-            Argument::Input => contract.pairs.push(pair(ArgPairKind::PtrToReadableMem, register + 1)),
-            Argument::Output => contract.pairs.push(pair(ArgPairKind::PtrToWritableMem, register + 1)),
+            Argument::Input => contract
+                .pairs
+                .push(pair(ArgPairKind::PtrToReadableMem, register + 1)),
+            Argument::Output => contract
+                .pairs
+                .push(pair(ArgPairKind::PtrToWritableMem, register + 1)),
             // The call overwrites register 0 anyway, so it can carry the size.
             Argument::Send => {
-                before.push(binary(BinOp::MOV, true, 0, Operand::Immediate(size_of::<Send>() as u64)));
+                before.push(binary(
+                    BinOp::MOV,
+                    true,
+                    0,
+                    Operand::Immediate(size_of::<Send>() as u64),
+                ));
                 contract.pairs.push(pair(ArgPairKind::PtrToReadableMem, 0));
             }
             _ => {}
@@ -209,7 +352,10 @@ fn call(helper: &Helper, facts: &Facts, platform: &mut Platform) -> Vec<Instruct
     // A reserved record is like the value of a map that has values of its size.
     if helper.returns == Returns::Record {
         let value_size = facts.operands[1].range.high as u32;
-        let mapfd = platform.add_map(MapShape { value_size, ..MapShape::default() });
+        let mapfd = platform.add_map(MapShape {
+            value_size,
+            ..MapShape::default()
+        });
         before.push(Instruction::LoadMapFd(LoadMapFd { dst: reg(1), mapfd }));
     }
     before.push(Instruction::Call(Call {

@@ -44,8 +44,10 @@ impl<'a> Map<'a> {
         self.shape
     }
 
-    /// Keys the hash of an empty table, so that the network cannot aim at one bucket.
-    pub fn seed(&self, seed: u64) {
+    /// Gives zeroed memory its first contents. The seed keys a table's hash, so that the network
+    /// cannot aim at one bucket.
+    pub fn initialise(&self, initial: &[u8], seed: u64) {
+        self.memory.write_bytes(0, initial);
         if self.shape.is_table() {
             self.memory.write(
                 core::mem::offset_of!(weft_abi::map::TableHeader, seed),
@@ -99,7 +101,10 @@ impl<'a> Map<'a> {
             MapKind::Prefix => self.prefix_update(key, when, fill),
             _ if self.shape.is_table() => self.table_update(key, when, fill),
             _ => {
-                let value = self.element(key).and_then(|at| self.value(at)).ok_or(E2BIG)?;
+                let value = self
+                    .element(key)
+                    .and_then(|at| self.value(at))
+                    .ok_or(E2BIG)?;
                 if when == Update::IfAbsent {
                     return Err(EEXIST);
                 }
@@ -114,9 +119,7 @@ impl<'a> Map<'a> {
         match self.shape.kind().ok_or(EINVAL)? {
             MapKind::Prefix => self.prefix_delete(key),
             _ if self.shape.is_table() => self.table_delete(key),
-            MapKind::Devices | MapKind::Programs => {
-                self.get(key).map(Shared::clear).ok_or(ENOENT)
-            }
+            MapKind::Devices | MapKind::Programs => self.get(key).map(Shared::clear).ok_or(ENOENT),
             _ => Err(EINVAL),
         }
     }
@@ -124,7 +127,11 @@ impl<'a> Map<'a> {
     /// Calls `visit` with each key and its value.
     pub fn for_each(&self, mut visit: impl FnMut(&[u8], Shared<'a>)) {
         let mut buffer = [0; weft_abi::map::MAX_KEY];
-        let entries = if self.shape.is_ring() { 0 } else { self.shape.max_entries };
+        let entries = if self.shape.is_ring() {
+            0
+        } else {
+            self.shape.max_entries
+        };
         for index in 0..entries {
             let number = index.to_le_bytes();
             let key = match self.shape.is_table() {

@@ -30,7 +30,8 @@ impl<'a> Map<'a> {
             return None;
         }
         let at = self.record_at(start);
-        self.memory.write(at, &u64::from(length as u32 | DISCARDED))?;
+        self.memory
+            .write(at, &u64::from(length as u32 | DISCARDED))?;
         reserved.store(end, Relaxed);
         Some(at + HEADER)
     }
@@ -64,7 +65,9 @@ impl<'a> Map<'a> {
     pub fn consume(&self, mut visit: impl FnMut(Shared<'_>)) -> Option<()> {
         self.shape.is_ring().then_some(())?;
         let read = self.position(offset_of!(RingHeader, read))?;
-        let written = self.position(offset_of!(RingHeader, written))?.load(Acquire);
+        let written = self
+            .position(offset_of!(RingHeader, written))?
+            .load(Acquire);
         let mut position = read.load(Relaxed);
         while (1..=self.shape.max_entries.into()).contains(&written.wrapping_sub(position)) {
             let at = self.record_at(position);

@@ -1,0 +1,97 @@
+//! Signals a tenant's eventfd without ever blocking.
+//!
+//! A plain `write` blocks if the tenant fills the counter and clears `O_NONBLOCK`, which it can do
+//! at any time. So the kernel is asked to signal instead, as the completion of an empty read.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr;
+
+/// How many completions pile up before they are thrown away.
+const BACKLOG: usize = 64;
+const SIGNAL_ON_COMPLETION: u32 = 1;
+
+pub struct Ringer {
+    context: libc::c_ulong,
+    zero: File,
+    completions: usize,
+}
+
+impl Ringer {
+    pub fn new() -> io::Result<Self> {
+        let (zero, mut context) = (File::open("/dev/zero")?, 0);
+        // SAFETY: the kernel only writes the context's number.
+        if unsafe { libc::syscall(libc::SYS_io_setup, BACKLOG, &raw mut context) } != 0 {
+            let error = io::Error::last_os_error();
+            return Err(io::Error::other(format!(
+                "io_setup failed ({error}): Weft needs CONFIG_AIO, and room under fs.aio-max-nr"
+            )));
+        }
+        Ok(Self {
+            context,
+            zero,
+            completions: 0,
+        })
+    }
+
+    /// Does nothing if `bell` is no eventfd.
+    pub fn ring(&mut self, bell: BorrowedFd<'_>) {
+        // SAFETY: an `iocb` is plain numbers, and zero asks for a read of nothing.
+        let mut request: libc::iocb = unsafe { std::mem::zeroed() };
+        request.aio_fildes = self.zero.as_raw_fd() as u32;
+        (request.aio_flags, request.aio_resfd) = (SIGNAL_ON_COMPLETION, bell.as_raw_fd() as u32);
+        // SAFETY: the read has no buffer, and is complete when the call returns.
+        let submitted = unsafe {
+            libc::syscall(
+                libc::SYS_io_submit,
+                self.context,
+                1_usize,
+                &[&raw mut request],
+            )
+        };
+        self.completions += usize::from(submitted == 1);
+        if self.completions == BACKLOG {
+            let mut events = [[0_u64; 4]; BACKLOG];
+            // SAFETY: there is room for as many events as are asked for, and none is waited for.
+            unsafe {
+                libc::syscall(
+                    libc::SYS_io_getevents,
+                    self.context,
+                    0_usize,
+                    BACKLOG,
+                    &raw mut events,
+                    ptr::null::<libc::timespec>(),
+                )
+            };
+            self.completions = 0;
+        }
+    }
+}
+
+impl Drop for Ringer {
+    fn drop(&mut self) {
+        // SAFETY: this is the context's last use.
+        unsafe { libc::syscall(libc::SYS_io_destroy, self.context) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use nix::sys::eventfd::EventFd;
+
+    use super::*;
+
+    #[test]
+    fn every_ring_arrives_and_a_full_blocking_eventfd_does_not_block() {
+        let (mut ringer, bell) = (Ringer::new().unwrap(), EventFd::new().unwrap());
+        (0..1000).for_each(|_| ringer.ring(bell.as_fd()));
+        assert_eq!(bell.read(), Ok(1000));
+        bell.write(u64::MAX - 1).unwrap();
+        ringer.ring(bell.as_fd());
+        assert_eq!(bell.read(), Ok(u64::MAX));
+    }
+}

@@ -1,0 +1,235 @@
+//! Layers 2 and 3 for one lane: routes what it sends, and answers ARP, discovery and ping.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use weft_abi::{Address, Counter, Counters};
+use weft_runtime::Frame;
+use weft_runtime::wire::Mac;
+
+use super::neighbours::{Neighbours, Waiting};
+use crate::discovery::{self, BROADCAST, Message};
+use crate::fabric::Fabric;
+use crate::settings::TenantSettings;
+use crate::switch::Switch;
+
+pub struct Network {
+    port: Option<usize>,
+    mac: Mac,
+    addresses: Vec<IpNet>,
+    gateways: Vec<IpAddr>,
+    neighbours: Neighbours,
+    /// The last destination and its route, since packets come in runs.
+    last: Option<(Address, Route)>,
+}
+
+#[derive(Clone, Copy)]
+enum Route {
+    /// Another tenant of this host.
+    Member(usize),
+    Group(usize, Mac),
+    Hop(usize, Address),
+    None,
+}
+
+/// What a lane needs of its worker to send a frame.
+pub struct Link<'l> {
+    pub fabric: &'l mut Fabric,
+    pub switch: &'l Switch,
+    /// The worker's clock.
+    pub now: u64,
+}
+
+impl Network {
+    pub fn new(tenant: &TenantSettings) -> Self {
+        let (addresses, gateways) = (tenant.addresses.clone(), tenant.gateways.clone());
+        Self {
+            port: tenant.port,
+            mac: tenant.mac,
+            addresses,
+            gateways,
+            neighbours: Neighbours::new(),
+            last: None,
+        }
+    }
+
+    pub fn owns(&self, address: Address) -> bool {
+        self.addresses
+            .iter()
+            .any(|net| Address::from(net.addr()) == address)
+    }
+
+    #[inline(never)]
+    fn route(&self, switch: &Switch, destination: Address) -> Route {
+        if let Some(member) = switch.owner_index(self.port, destination) {
+            return Route::Member(member);
+        }
+        let Some(port) = self.port.filter(|_| !destination.is_unspecified()) else {
+            return Route::None;
+        };
+        let address = IpAddr::from(destination);
+        let subnet = self.addresses.iter().find(|net| net.contains(&address));
+        let is_broadcast = subnet.is_some_and(|net| {
+            address.is_ipv4() && net.prefix_len() < 31 && net.broadcast() == address
+        });
+        let is_link_local = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
+        let gateway = self
+            .gateways
+            .iter()
+            .find(|gateway| gateway.is_ipv4() == address.is_ipv4());
+        match (discovery::group_mac(destination), gateway) {
+            (Some(mac), _) => Route::Group(port, mac),
+            _ if is_broadcast => Route::Group(port, BROADCAST),
+            _ if subnet.is_some() || is_link_local => Route::Hop(port, destination),
+            (_, Some(&gateway)) => Route::Hop(port, gateway.into()),
+            _ => Route::None,
+        }
+    }
+
+    /// Sends an IP packet whose source has been checked.
+    #[inline(always)]
+    pub fn send(&mut self, link: &mut Link<'_>, mut frame: Frame, counters: &mut Counters) {
+        let destination = frame.ip().map(|ip| ip.destination).unwrap_or_default();
+        let route = match self.last {
+            Some((last, route)) if last == destination => route,
+            _ => {
+                self.last
+                    .insert((destination, self.route(link.switch, destination)))
+                    .1
+            }
+        };
+        let outcome = match route {
+            Route::Member(member) => {
+                let member = &link.switch.members[member];
+                frame.set_macs(member.mac, self.mac);
+                link.fabric.send_to_lane(member.lane_for(&frame), frame)
+            }
+            Route::Group(port, mac) => {
+                frame.set_macs(mac, self.mac);
+                link.fabric.send_to_port(port, frame)
+            }
+            Route::Hop(port, hop) => {
+                self.send_through(link, port, Waiting::new(hop, frame, link.now))
+            }
+            Route::None => {
+                link.fabric.recycle(frame);
+                Err(Counter::DropNoRoute)
+            }
+        };
+        outcome.unwrap_or_else(|reason| counters.add(reason, 1));
+    }
+
+    #[inline]
+    fn send_through(
+        &mut self,
+        link: &mut Link<'_>,
+        port: usize,
+        mut next: Waiting,
+    ) -> Result<(), Counter> {
+        let lookup = self.neighbours.look_up(next.hop, link.now);
+        if lookup.ask {
+            self.ask(link, port, next.hop);
+        }
+        if let Some(mac) = lookup.mac {
+            next.frame.set_macs(mac, self.mac);
+            return link.fabric.send_to_port(port, next.frame);
+        }
+        self.neighbours.hold(next, link.now).map_err(|frame| {
+            link.fabric.recycle(frame);
+            Counter::DropNoNeighbour
+        })
+    }
+
+    #[cold]
+    fn ask(&self, link: &mut Link<'_>, port: usize, target: Address) {
+        let address = IpAddr::from(target);
+        let same_version = || {
+            self.addresses
+                .iter()
+                .find(|net| net.addr().is_ipv4() == address.is_ipv4())
+        };
+        let source = self
+            .addresses
+            .iter()
+            .find(|net| net.contains(&address))
+            .or_else(same_version);
+        if let Some(source) = source {
+            self.tell(
+                link,
+                port,
+                Message {
+                    is_question: true,
+                    sender: source.addr().into(),
+                    sender_mac: self.mac,
+                    target,
+                },
+                [0; 6],
+            );
+        }
+    }
+
+    /// A message that is lost is asked for again.
+    fn tell(&self, link: &mut Link<'_>, port: usize, message: Message, to: Mac) {
+        link.fabric.refill();
+        if let Some(buffer) = link.fabric.outbox.take() {
+            let _ = link.fabric.send_to_port(port, message.write(buffer, to));
+        }
+    }
+
+    /// When [`Network::retry`] has something to do.
+    #[inline(always)]
+    pub fn next_retry(&self) -> Option<u64> {
+        (!self.neighbours.waiting.is_empty()).then_some(self.neighbours.retry_at)
+    }
+
+    /// Sends the waiting frames whose hop has answered, and drops those that have waited too long.
+    #[cold]
+    pub fn retry(&mut self, link: &mut Link<'_>, counters: &mut Counters) {
+        let Some(port) = self.port else { return };
+        for _ in 0..self.neighbours.waiting.len() {
+            let outcome = match self.neighbours.waiting.pop_front() {
+                Some(next) if next.has_expired(link.now) => {
+                    link.fabric.recycle(next.frame);
+                    Err(Counter::DropNoNeighbour)
+                }
+                next => next.map_or(Ok(()), |next| self.send_through(link, port, next)),
+            };
+            outcome.unwrap_or_else(|reason| counters.add(reason, 1));
+        }
+    }
+
+    /// Deals with a frame if it is the provider's business, and says whether it was.
+    pub fn answer(&mut self, link: &mut Link<'_>, frame: &Frame, counters: &mut Counters) -> bool {
+        if let (Some(message), Some(port)) = (Message::read(frame), self.port) {
+            let is_host = !message.sender.is_unspecified() && message.sender_mac[0] & 1 == 0;
+            if is_host {
+                self.neighbours
+                    .learn(message.sender, message.sender_mac, link.now);
+                self.retry(link, counters);
+            }
+            // A function may have rewritten the question.
+            if message.is_question && self.owns(message.target) {
+                let answer = Message {
+                    is_question: false,
+                    sender: message.target,
+                    sender_mac: self.mac,
+                    target: message.sender,
+                };
+                self.tell(link, port, answer, message.sender_mac);
+            }
+            return true;
+        }
+        let Some(ip) = frame
+            .ip()
+            .filter(|ip| discovery::is_ping(frame) && self.owns(ip.destination))
+        else {
+            return false;
+        };
+        link.fabric.refill();
+        match link.fabric.outbox.take() {
+            Some(buffer) => self.send(link, discovery::answer_ping(frame, ip, buffer), counters),
+            None => counters.add(Counter::DropNoBuffer, 1),
+        }
+        true
+    }
+}

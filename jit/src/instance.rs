@@ -1,0 +1,159 @@
+//! A function with maps of its own, outside any backend: for replay, tests and benchmarks.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use memmap2::MmapMut;
+use weft_abi::Counters;
+use weft_abi::function::{HEADROOM, Verdict};
+use weft_abi::handler::MAX_DATA;
+use weft_admission::{Program, Summary};
+use weft_runtime::map::Map;
+use weft_runtime::{Lane, Outbox, Packet, Shared, Slot, Trace, Work, burst};
+
+use crate::{Extension, Image, interpret};
+
+enum Engine {
+    Compiled(Arc<Image>),
+    Interpreted(Program, Vec<&'static Extension>),
+}
+
+pub struct Instance {
+    engine: Engine,
+    lane: Box<Lane<'static>>,
+    /// Points into `_memory`.
+    slot: Box<Slot<'static>>,
+    outbox: Box<Outbox>,
+    most_spent: u64,
+    _memory: Vec<MmapMut>,
+}
+
+/// What a function made of one packet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outcome {
+    pub verdict: Verdict,
+    pub packet: Vec<u8>,
+    /// The device that [`Verdict::Redirect`] names.
+    pub device: u32,
+}
+
+impl Instance {
+    /// `fuel` is what one run of a confined program may spend.
+    pub fn compiled(image: Arc<Image>, fuel: u64) -> io::Result<Self> {
+        Self::new(Engine::Compiled(image), fuel)
+    }
+
+    pub fn interpreted(
+        program: Program,
+        extensions: &[&'static Extension],
+        fuel: u64,
+    ) -> io::Result<Self> {
+        Self::new(Engine::Interpreted(program, extensions.to_vec()), fuel)
+    }
+
+    fn new(engine: Engine, fuel: u64) -> io::Result<Self> {
+        if !engine.summary().is_function {
+            return Err(io::Error::other(
+                "the object holds a protocol, not an XDP program",
+            ));
+        }
+        let (mut slot, mut memory) = (Box::<Slot<'static>>::default(), Vec::new());
+        for (place, map) in slot.maps.iter_mut().zip(&engine.summary().maps) {
+            let mut pages = MmapMut::map_anon(map.shape.bytes() as usize)?;
+            // SAFETY: the pages are kept, and not otherwise touched, for as long as the slot.
+            *place = unsafe { Shared::from_raw(NonNull::from(&mut pages[..]).cast(), pages.len()) };
+            Map::new(map.shape, *place)
+                .iter()
+                .for_each(|new| new.initialise(&map.initial, fastrand::u64(..)));
+            memory.push(pages);
+        }
+        let lane = Box::new(Lane::new(0, MAX_DATA as u32, fuel, &[]));
+        Ok(Self {
+            engine,
+            lane,
+            slot,
+            outbox: Box::default(),
+            most_spent: 0,
+            _memory: memory,
+        })
+    }
+
+    pub fn summary(&self) -> &Summary {
+        self.engine.summary()
+    }
+
+    pub fn map(&self, name: &str) -> Option<Map<'_>> {
+        let mut maps = self.summary().maps.iter().zip(self.slot.maps);
+        maps.find(|(map, _)| map.name == name)
+            .and_then(|(map, memory)| Map::new(map.shape, memory))
+    }
+
+    /// Sets what the time helpers return.
+    pub fn set_clock(&mut self, nanoseconds: u64) {
+        self.lane.now = nanoseconds;
+    }
+
+    /// Faults are counted here.
+    pub fn counters(&self) -> &Counters {
+        &self.lane.counters
+    }
+
+    /// The lines that the program has printed since the last call.
+    pub fn take_trace(&mut self) -> Trace {
+        std::mem::take(&mut self.lane.trace)
+    }
+
+    /// The cost of the dearest interpreted run so far.
+    pub fn most_spent(&self) -> u64 {
+        self.most_spent
+    }
+
+    pub fn run_burst(&mut self, packets: &mut [Packet<'_>]) {
+        let (lane, slot, outbox) = (&mut *self.lane, &mut *self.slot, &mut *self.outbox);
+        match &self.engine {
+            // SAFETY: the image is alive, and the slot was made from its summary.
+            Engine::Compiled(image) => unsafe {
+                image
+                    .entry_points()
+                    .run(lane, slot, outbox, Work::Filter(packets))
+            },
+            Engine::Interpreted(program, extensions) => {
+                burst::filter(lane, slot, outbox, packets, |run| {
+                    let verdict = interpret::run(program, extensions, run);
+                    self.most_spent = self.most_spent.max(run.lane.fuel.abs_diff(run.fuel));
+                    verdict
+                });
+                slot.publish();
+            }
+        }
+    }
+
+    /// Nothing if the packet is longer than [`MAX_DATA`].
+    pub fn run(&mut self, packet: &[u8]) -> Option<Outcome> {
+        // No program should ever see this filling.
+        let mut buffer = vec![0xa5; HEADROOM + MAX_DATA + Packet::SLACK];
+        let buffer = Shared::from_bytes(&mut buffer);
+        buffer.write_bytes(HEADROOM, packet)?;
+        let mut packets = [Packet::new(buffer, HEADROOM, packet.len())?];
+        self.run_burst(&mut packets);
+        let [done] = packets;
+        let mut packet = vec![0; done.bytes().len()];
+        done.bytes().read_bytes(0, &mut packet)?;
+        Some(Outcome {
+            verdict: done.verdict(),
+            packet,
+            device: done.device,
+        })
+    }
+}
+
+impl Engine {
+    fn summary(&self) -> &Summary {
+        match self {
+            Self::Compiled(image) => image.summary(),
+            Self::Interpreted(program, _) => program.summary(),
+        }
+    }
+}

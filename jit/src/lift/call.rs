@@ -1,0 +1,208 @@
+//! Lifts helper calls. Each argument is checked here, so a helper can trust what it is handed.
+
+use std::mem::offset_of;
+
+use weft_abi::function::MAX_TAIL_CALLS;
+use weft_abi::handler::errno::ENOENT;
+use weft_abi::handler::{Send, region};
+use weft_abi::helper::{
+    Argument, BYTES_PER_INSTRUCTION, FIRST_PROVIDER_HELPER, Helper, MAX_BYTES, TAIL_CALL,
+};
+use weft_abi::map::{MAX_KEY, MapShape};
+use weft_admission::Reach;
+
+use super::Module;
+use super::memory::Purpose;
+use super::ops::Lifter;
+use crate::extension;
+
+/// A map that a call names, as values of the IR.
+#[derive(Default)]
+struct Named {
+    argument: String,
+    key_size: String,
+    value_size: String,
+}
+
+impl Module<'_> {
+    /// True if a call that is `worth` inlining still may be.
+    pub fn spend_inlining(&mut self, worth: bool) -> bool {
+        let allowed = worth && self.inline_calls > 0;
+        self.inline_calls -= usize::from(allowed);
+        allowed
+    }
+}
+
+impl Lifter<'_, '_> {
+    pub fn call(&mut self, helper: &Helper, reach: &[Reach]) {
+        let mut arguments = Vec::new();
+        let (mut map, mut is_specialised) = (Named::default(), true);
+        for (register, ((kind, _), reach)) in (1..).zip(helper.arguments.iter().zip(reach)) {
+            let value = self.get(register);
+            let argument = match kind {
+                Argument::Map(_) => {
+                    is_specialised = reach.regions.maps.is_power_of_two();
+                    let index = value!(
+                        self.body,
+                        "sub i64 {value}, {}",
+                        region::pointer(region::MAP_HANDLE, 0)
+                    );
+                    map = self.name_map(&index, reach.regions.maps);
+                    map.argument.clone()
+                }
+                Argument::Record => {
+                    let number = value!(self.body, "lshr i64 {value}, 32");
+                    let index = value!(self.body, "sub i64 {number}, {}", region::FIRST_MAP);
+                    arguments.push(self.name_map(&index, reach.regions.maps).argument);
+                    let offset = value!(self.body, "and i64 {value}, {}", u32::MAX);
+                    value!(self.body, "inttoptr i64 {offset} to ptr")
+                }
+                Argument::Key => self.private_copy(&value, &map.key_size, reach),
+                Argument::Send => self.private_copy(&value, &size_of::<Send>().to_string(), reach),
+                Argument::Value => self.address(&value, &map.value_size, reach, Purpose::Read),
+                Argument::Input => self.bytes(&value, register + 1, reach, Purpose::Read),
+                Argument::Output => self.bytes(&value, register + 1, reach, Purpose::Write),
+                _ => value!(self.body, "inttoptr i64 {value} to ptr"),
+            };
+            arguments.push(argument);
+        }
+        self.check_fuel();
+        arguments.resize(5, "null".into());
+        let arguments = arguments.join(", ptr ");
+        let (name, first, inlining) = if helper.number >= FIRST_PROVIDER_HELPER {
+            let symbol = extension::symbol(helper);
+            self.module
+                .declarations
+                .insert(format!("@{symbol} = external global i8"));
+            (extension::CALL, format!("@{symbol}"), "")
+        } else {
+            let wanted = self.module.spend_inlining(is_specialised);
+            (
+                helper.name,
+                "%run".into(),
+                self.module.inlining(helper.name, wanted),
+            )
+        };
+        self.module.declarations.insert(format!(
+            "declare i64 @{name}(ptr, ptr, ptr, ptr, ptr, ptr) nounwind"
+        ));
+        let result = value!(
+            self.body,
+            "call i64 @{name}(ptr {first}, ptr {arguments}) {inlining}"
+        );
+        match helper.number {
+            TAIL_CALL => self.tail_call(&result),
+            _ => self.set(0, &result),
+        }
+    }
+
+    /// The map with this index; faults unless it is one of `allowed`.
+    fn name_map(&mut self, index: &str, allowed: u64) -> Named {
+        let body = &mut self.body;
+        if allowed.is_power_of_two() {
+            let only = allowed.ilog2();
+            let matches = value!(body, "icmp eq i64 {index}, {only}");
+            body.require(&matches, "fault");
+            let shape = self.module.program.summary().maps[only as usize].shape;
+            let argument = value!(body, "getelementptr [5 x i32], ptr @maps, i64 {only}");
+            return Named {
+                argument,
+                key_size: shape.key_size.to_string(),
+                value_size: shape.value_size.to_string(),
+            };
+        }
+        let small = value!(body, "icmp ult i64 {index}, 64");
+        body.require(&small, "fault");
+        let shifted = value!(body, "lshr i64 {}, {index}", allowed as i64);
+        let is_allowed = value!(body, "trunc i64 {shifted} to i1");
+        body.require(&is_allowed, "fault");
+        let argument = value!(body, "getelementptr [5 x i32], ptr @maps, i64 {index}");
+        let [key_size, value_size] = [
+            offset_of!(MapShape, key_size),
+            offset_of!(MapShape, value_size),
+        ]
+        .map(|offset| {
+            let field = body.field(&argument, offset);
+            let size = value!(body, "load i32, ptr {field}");
+            value!(body, "zext i32 {size} to i64")
+        });
+        Named {
+            argument,
+            key_size,
+            value_size,
+        }
+    }
+
+    /// A copy that stays as it is while the helper checks and uses it.
+    fn private_copy(&mut self, pointer: &str, size: &str, reach: &Reach) -> String {
+        let source = self.address(pointer, size, reach, Purpose::Read);
+        let (room, volatile) = (size.parse().unwrap_or(MAX_KEY), self.is_volatile(reach));
+        self.variables
+            .insert(format!("%copy{room} = alloca [{room} x i8], align 8"));
+        emit!(
+            self.body,
+            "call void @llvm.memcpy.p0.p0.i64(ptr %copy{room}, ptr {source}, i64 {size}, i1 {volatile})"
+        );
+        format!("%copy{room}")
+    }
+
+    /// An input or an output. An empty one may have any pointer, null included.
+    fn bytes(
+        &mut self,
+        pointer: &str,
+        length_register: usize,
+        reach: &Reach,
+        purpose: Purpose,
+    ) -> String {
+        let length = self.get(length_register);
+        let cost = value!(self.body, "udiv i64 {length}, {BYTES_PER_INSTRUCTION}");
+        self.burn(&cost);
+        if reach.exact {
+            // The length is restated, so that the address and the helper agree whatever it is.
+            self.set(length_register, &reach.stack.len().to_string());
+            return self.address(pointer, &length, reach, purpose);
+        }
+        let allowed = value!(self.body, "icmp ule i64 {length}, {MAX_BYTES}");
+        self.body.require(&allowed, "fault");
+        let [before, filled, checked, after] = [(); 4].map(|()| self.body.label());
+        let is_empty = value!(self.body, "icmp eq i64 {length}, 0");
+        emit!(
+            self.body,
+            "br label %{before}\n{before}:\nbr i1 {is_empty}, label %{after}, label %{filled}\n{filled}:"
+        );
+        let address = self.address(pointer, &length, reach, purpose);
+        emit!(
+            self.body,
+            "br label %{checked}\n{checked}:\nbr label %{after}\n{after}:"
+        );
+        value!(
+            self.body,
+            "phi ptr [@maps, %{before}], [{address}, %{checked}]"
+        )
+    }
+
+    /// Goes on in the entry `value` minus one, if there is one and the chain is not too long.
+    fn tail_call(&mut self, value: &str) {
+        let body = &mut self.body;
+        let index = value!(body, "sub i64 {value}, 1");
+        let exists = value!(
+            body,
+            "icmp ult i64 {index}, {}",
+            self.module.program.entries().len()
+        );
+        let counter = body.field("%chain", 8);
+        let count = value!(body, "load i64, ptr {counter}");
+        let has_room = value!(body, "icmp ult i64 {count}, {MAX_TAIL_CALLS}");
+        let goes = value!(body, "and i1 {exists}, {has_room}");
+        let (go, stay) = (body.label(), body.label());
+        emit!(body, "br i1 {goes}, label %{go}, label %{stay}\n{go}:");
+        let count = value!(body, "add i64 {count}, 1");
+        emit!(
+            body,
+            "store i64 {count}, ptr {counter}\nstore i64 {value}, ptr %chain"
+        );
+        self.hand_over_fuel();
+        emit!(self.body, "ret i64 0\n{stay}:");
+        self.set(0, &(-ENOENT).to_string());
+    }
+}

@@ -1,0 +1,345 @@
+//! Turns a program's pointers into host addresses. This is where confinement happens.
+//!
+//! Every address is checked against the bounds of a region that is the program's own. Admission
+//! only says which regions to try, so if it were wrong the access would fault, not escape.
+
+use std::mem::offset_of;
+use std::ops::Range;
+
+use weft_abi::function::XdpContext;
+use weft_abi::handler::{Context, Event, region};
+use weft_abi::map::MapKind;
+use weft_admission::isa::{Access, Atomic, Operand, Register};
+use weft_admission::{Entry, Reach, Regions, Role};
+use weft_runtime::{Packet, Run, Shared, Slot, Window};
+
+use super::ops::Lifter;
+use super::{Body, Module};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    Read,
+    Write,
+    Atomic,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Region {
+    Data,
+    Context,
+    /// A segment, from its first byte to its end.
+    Stack(u32, u32),
+    Map(usize),
+}
+
+/// The regions in which to look for an address.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Search {
+    regions: Vec<Region>,
+    is_function: bool,
+    purpose: Purpose,
+}
+
+/// The stretches of the stack that no access crosses between, in order.
+pub fn segments(entry: &Entry) -> Vec<Range<u32>> {
+    let used = entry
+        .reach
+        .iter()
+        .flatten()
+        .flatten()
+        .filter(|reach| !reach.stack.is_empty());
+    let mut used: Vec<_> = used
+        .map(|reach| reach.stack.start & !7..reach.stack.end)
+        .collect();
+    used.sort_by_key(|range| range.start);
+    used.dedup_by(|next, last| {
+        let overlaps = next.start < last.end;
+        last.end = if overlaps {
+            last.end.max(next.end)
+        } else {
+            last.end
+        };
+        overlaps
+    });
+    used
+}
+
+impl Region {
+    fn number(self) -> u64 {
+        match self {
+            Self::Data => region::DATA,
+            Self::Context => region::CONTEXT,
+            Self::Stack(..) => region::STACK,
+            Self::Map(index) => region::FIRST_MAP + index as u64,
+        }
+    }
+}
+
+impl Module<'_> {
+    /// The program's pointer to a region's first byte, that byte's address, and the length.
+    fn bounds(&self, body: &mut Body, region: Region, search: &Search, stack: &str) -> [String; 3] {
+        let start = region::pointer(region.number(), 0);
+        match region {
+            Region::Data => {
+                let fields = [
+                    offset_of!(Run<'_, '_>, data_start),
+                    Run::DATA_AT[0],
+                    Run::DATA_AT[1],
+                ];
+                let [start, address, length] = fields.map(|offset| body.field("%run", offset));
+                let mut length = value!(body, "load i64, ptr {length}");
+                if self.style.trust_reads && search.is_function && search.purpose == Purpose::Read {
+                    length = value!(
+                        body,
+                        "call i64 @llvm.umax.i64(i64 {length}, i64 {})",
+                        Packet::SLACK
+                    );
+                }
+                [
+                    value!(body, "load i64, ptr {start}"),
+                    value!(body, "load ptr, ptr {address}, !nonnull !1"),
+                    length,
+                ]
+            }
+            Region::Context => {
+                let (offset, length) = match search.is_function {
+                    true => (
+                        offset_of!(Run<'_, '_>, window) + offset_of!(Window<'_>, context),
+                        size_of::<XdpContext>(),
+                    ),
+                    false => (offset_of!(Run<'_, '_>, context), size_of::<Context>()),
+                };
+                [
+                    start.to_string(),
+                    body.field("%run", offset),
+                    length.to_string(),
+                ]
+            }
+            Region::Stack(first, end) => [
+                (start + u64::from(first)).to_string(),
+                stack.into(),
+                (end - first).to_string(),
+            ],
+            Region::Map(index) => {
+                let map = &self.program.summary().maps[index];
+                if map.is(MapKind::Constants) {
+                    return [
+                        start.to_string(),
+                        format!("@constants{index}"),
+                        map.initial.len().to_string(),
+                    ];
+                }
+                let slot = body.field("%run", offset_of!(Run<'_, '_>, slot));
+                let slot = value!(body, "load ptr, ptr {slot}");
+                let memory = body.field(
+                    &slot,
+                    offset_of!(Slot<'_>, maps) + index * size_of::<Shared<'_>>(),
+                );
+                [
+                    start.to_string(),
+                    value!(body, "load ptr, ptr {memory}, !nonnull !1"),
+                    map.shape.bytes().to_string(),
+                ]
+            }
+        }
+    }
+
+    /// The address of `size` bytes at `pointer`; jumps to `%fault` unless they are in `region`.
+    fn locate(
+        &self,
+        body: &mut Body,
+        region: Region,
+        search: &Search,
+        [stack, pointer, size]: [&str; 3],
+    ) -> String {
+        let [start, address, length] = self.bounds(body, region, search, stack);
+        let offset = value!(body, "sub i64 {pointer}, {start}");
+        if self.style.checked {
+            let end = value!(
+                body,
+                "call i64 @llvm.uadd.sat.i64(i64 {offset}, i64 {size})"
+            );
+            let inside = value!(body, "icmp ule i64 {end}, {length}");
+            body.require(&inside, "fault");
+        }
+        body.field(&address, offset)
+    }
+
+    /// The name of a function that returns the address, or null.
+    fn resolver(&mut self, search: &Search) -> String {
+        if let Some(name) = self.resolvers.get(search) {
+            return name.clone();
+        }
+        let (name, mut body) = (format!("@resolve{}", self.resolvers.len()), Body::default());
+        let cases: String = search
+            .regions
+            .iter()
+            .map(|region| format!(" i64 {0}, label %in{0}", region.number()))
+            .collect();
+        emit!(
+            body,
+            "%region = lshr i64 %pointer, 32\nswitch i64 %region, label %fault [{cases} ]"
+        );
+        for &region in &search.regions {
+            emit!(body, "in{}:", region.number());
+            let address = self.locate(&mut body, region, search, ["%stack", "%pointer", "%size"]);
+            emit!(body, "ret ptr {address}");
+        }
+        let parameters = "ptr nonnull %run, ptr nonnull %stack, i64 %pointer, i64 %size";
+        self.functions += &format!(
+            "define ptr {name}({parameters}) nounwind {{\n{}fault:\nret ptr null\n}}\n",
+            body.text
+        );
+        self.resolvers.insert(search.clone(), name.clone());
+        name
+    }
+}
+
+impl Lifter<'_, '_> {
+    /// The checked address of `size` bytes at the program's `pointer`.
+    pub fn address(
+        &mut self,
+        pointer: &str,
+        size: &str,
+        reach: &Reach,
+        purpose: Purpose,
+    ) -> String {
+        let holds =
+            |segment: &&Range<u32>| reach.regions.stack && segment.contains(&reach.stack.start);
+        let segment = self.segments.iter().find(holds).cloned();
+        let stack = segment
+            .as_ref()
+            .map_or("%run".into(), |segment| format!("%stack{}", segment.start));
+        if let (true, Some(segment)) = (reach.exact, &segment) {
+            return self.body.field(&stack, reach.stack.start - segment.start);
+        }
+        let maps = &self.module.program.summary().maps;
+        let reads = purpose == Purpose::Read;
+        let maps = Regions::members(reach.regions.maps)
+            .filter(|&map| reads || !maps[map].is(MapKind::Constants));
+        let others = [
+            (reach.regions.data && purpose != Purpose::Atomic).then_some(Region::Data),
+            (reach.regions.context && reads).then_some(Region::Context),
+            segment.map(|segment| Region::Stack(segment.start, segment.end)),
+        ];
+        let regions = others
+            .into_iter()
+            .flatten()
+            .chain(maps.map(Region::Map))
+            .collect();
+        let search = Search {
+            regions,
+            is_function: self.entry.role == Role::Function,
+            purpose,
+        };
+        if let [region] = search.regions[..] {
+            return self
+                .module
+                .locate(&mut self.body, region, &search, [&stack, pointer, size]);
+        }
+        let resolver = self.module.resolver(&search);
+        let inlining = if self.module.spend_inlining(search.regions.len() <= 6) {
+            "alwaysinline"
+        } else {
+            "noinline"
+        };
+        let address = value!(
+            self.body,
+            "call ptr {resolver}(ptr %run, ptr {stack}, i64 {pointer}, i64 {size}) {inlining}"
+        );
+        let found = value!(self.body, "icmp ne ptr {address}, null");
+        self.body.require(&found, "fault");
+        address
+    }
+
+    /// True if the guest may write the memory meanwhile, so that it must be read exactly once.
+    pub fn is_volatile(&self, reach: &Reach) -> bool {
+        let maps = &self.module.program.summary().maps;
+        Regions::members(reach.regions.maps).any(|map| !maps[map].is(MapKind::Constants))
+            || (reach.regions.data && self.entry.role == Role::Handler(Event::Queue))
+    }
+
+    /// The program's pointer for an access, its address, and whether to write `volatile`.
+    fn access(
+        &mut self,
+        access: Access,
+        reach: &Reach,
+        purpose: Purpose,
+    ) -> (String, String, &'static str) {
+        let base = self.get(access.base);
+        let pointer = value!(self.body, "add i64 {base}, {}", access.offset);
+        let address = self.address(&pointer, &access.size.to_string(), reach, purpose);
+        (
+            pointer,
+            address,
+            if self.is_volatile(reach) {
+                "volatile"
+            } else {
+                ""
+            },
+        )
+    }
+
+    pub fn load(&mut self, target: Register, from: Access, signed: bool, reach: &Reach) {
+        let ((_, address, volatile), bits) =
+            (self.access(from, reach, Purpose::Read), 8 * from.size);
+        let value = value!(self.body, "load {volatile} i{bits}, ptr {address}, align 1");
+        let value = self.resize(&value, bits, 64, signed);
+        self.set(target, &value);
+    }
+
+    pub fn store(&mut self, to: Access, source: Operand, reach: &Reach) {
+        let ((_, address, volatile), bits) = (self.access(to, reach, Purpose::Write), 8 * to.size);
+        let value = self.operand(source, bits);
+        emit!(
+            self.body,
+            "store {volatile} i{bits} {value}, ptr {address}, align 1"
+        );
+    }
+
+    /// A locked instruction across two cache lines stalls every core, so it must be aligned.
+    pub fn atomic(
+        &mut self,
+        atomic: Atomic,
+        at: Access,
+        source: Register,
+        fetch: bool,
+        reach: &Reach,
+    ) {
+        let ((pointer, address, _), size, bits) = (
+            self.access(at, reach, Purpose::Atomic),
+            at.size,
+            8 * at.size,
+        );
+        let low = value!(self.body, "and i64 {pointer}, {}", size - 1);
+        let aligned = value!(self.body, "icmp eq i64 {low}, 0");
+        self.body.require(&aligned, "fault");
+        let value = self.operand(Operand::Register(source), bits);
+        let name = match atomic {
+            Atomic::Add => "add",
+            Atomic::Or => "or",
+            Atomic::And => "and",
+            Atomic::Xor => "xor",
+            Atomic::Exchange => "xchg",
+            Atomic::CompareExchange => {
+                let expected = self.operand(Operand::Register(0), bits);
+                let pair = value!(
+                    self.body,
+                    "cmpxchg ptr {address}, i{bits} {expected}, i{bits} {value} seq_cst seq_cst, align {size}"
+                );
+                let old = value!(self.body, "extractvalue {{i{bits}, i1}} {pair}, 0");
+                let old = self.resize(&old, bits, 64, false);
+                return self.set(0, &old);
+            }
+        };
+        let order = if fetch { "seq_cst" } else { "monotonic" };
+        let old = value!(
+            self.body,
+            "atomicrmw {name} ptr {address}, i{bits} {value} {order}, align {size}"
+        );
+        if fetch {
+            let old = self.resize(&old, bits, 64, false);
+            self.set(source, &old);
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Links handlers with the runtime's bitcode, optimises the whole, and makes machine code of it.
+
+use std::sync::Once;
+
+use inkwell::OptimizationLevel;
+use inkwell::attributes::{Attribute, AttributeLoc};
+use inkwell::context::Context;
+use inkwell::memory_buffer::MemoryBuffer;
+use inkwell::module::{Linkage, Module};
+use inkwell::passes::PassBuilderOptions;
+use inkwell::targets::{
+    CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetMachine,
+};
+use weft_runtime::EntryPoints;
+
+use crate::{Error, Options, Tier};
+
+pub const RUNTIME: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/weft_runtime.bc"));
+
+pub fn start_llvm() {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| Target::initialize_x86(&InitializationConfig::default()));
+}
+
+/// This machine's CPU and its features.
+pub fn host() -> [String; 2] {
+    [
+        TargetMachine::get_host_cpu_name().to_string(),
+        TargetMachine::get_host_cpu_features().to_string(),
+    ]
+}
+
+fn parse<'c>(context: &'c Context, module: &[u8]) -> Result<Module<'c>, Error> {
+    let buffer = MemoryBuffer::create_from_memory_range_copy(module, "weft");
+    context.create_module_from_ir(buffer).map_err(Error::new)
+}
+
+/// `handlers` is IR, as text or bitcode, that defines the runtime's `weft_on_*` functions.
+pub fn machine_code(handlers: &[u8], options: Options) -> Result<Vec<u8>, Error> {
+    start_llvm();
+    let context = Context::create();
+    let (module, handlers) = (parse(&context, RUNTIME)?, parse(&context, handlers)?);
+    handlers.set_triple(&module.get_triple());
+    handlers.set_data_layout(&module.get_data_layout());
+    module.link_in_module(handlers).map_err(Error::new)?;
+    module.verify().map_err(Error::new)?;
+    prepare(&context, &module, options);
+
+    let (level, passes) = match options.tier {
+        Tier::Quick => (OptimizationLevel::None, "globaldce,function(mem2reg)"),
+        Tier::Optimised => (
+            OptimizationLevel::Aggressive,
+            "globaldce,function(sroa,early-cse,simplifycfg),default<O3>",
+        ),
+    };
+    let ([cpu, features], triple) = (host(), module.get_triple());
+    let target = Target::from_triple(&triple).map_err(Error::new)?;
+    let machine = target.create_target_machine(
+        &triple,
+        &cpu,
+        &features,
+        level,
+        RelocMode::PIC,
+        CodeModel::Small,
+    );
+    let machine = machine.ok_or_else(|| Error::new("LLVM does not know this CPU"))?;
+    let tuning = PassBuilderOptions::create();
+    tuning.set_loop_slp_vectorization(true);
+    module
+        .run_passes(passes, &machine, tuning)
+        .map_err(Error::new)?;
+    let object = machine
+        .write_to_memory_buffer(&module, FileType::Object)
+        .map_err(Error::new)?;
+    Ok(object.as_slice().to_vec())
+}
+
+/// Hides everything but the entry points, and lets all of it use this CPU.
+fn prepare(context: &Context, module: &Module<'_>, options: Options) {
+    let attribute =
+        |name| context.create_enum_attribute(Attribute::get_named_enum_kind_id(name), 0);
+    let whole = AttributeLoc::Function;
+    // These name the functions that are to be called as if they had been compiled apart.
+    let apart = |name: &std::ffi::CStr| {
+        name.to_str()
+            .is_ok_and(|name| module.get_global(&format!("apart.{name}")).is_some())
+    };
+    for function in module
+        .get_functions()
+        .filter(|function| function.count_basic_blocks() > 0)
+    {
+        for name in ["target-cpu", "target-features", "tune-cpu", "probe-stack"] {
+            function.remove_string_attribute(whole, name);
+        }
+        function.remove_enum_attribute(whole, Attribute::get_named_enum_kind_id("uwtable"));
+        if options.harden {
+            function.add_attribute(whole, attribute("speculative_load_hardening"));
+        }
+        if apart(function.get_name()) {
+            function.add_attribute(whole, attribute("noinline"));
+            function.set_linkage(Linkage::WeakAny);
+        } else {
+            function.set_linkage(Linkage::Internal);
+        }
+    }
+    for global in module
+        .get_globals()
+        .filter(|global| !global.is_declaration())
+    {
+        if global.get_name() != EntryPoints::SYMBOL && global.get_linkage() != Linkage::Appending {
+            global.set_linkage(Linkage::Internal);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_that_an_image_reaches_can_panic() {
+        let context = Context::create();
+        let runtime = parse(&context, RUNTIME).unwrap();
+        assert!(runtime.get_function("weft_send").is_some());
+        let names: Vec<_> = runtime
+            .get_functions()
+            .map(|function| function.get_name().to_string_lossy().into_owned())
+            .collect();
+        assert!(
+            !names.iter().any(|name| name.contains("panic")),
+            "{names:#?}"
+        );
+    }
+}

@@ -42,7 +42,8 @@ fn comment(out: &mut impl Write, indent: &str, lines: &[&str]) -> Result {
         .try_for_each(|line| writeln!(out, "{indent}/*{line} */"))
 }
 
-fn structure<T: CType>(out: &mut impl Write) -> Result {
+/// Writes the C form of a [`crate::layout!`] struct.
+pub fn structure<T: CType>(out: &mut impl Write) -> Result {
     writeln!(out)?;
     comment(out, "", T::DOC)?;
     writeln!(out, "{} {{", T::NAME)?;

@@ -10,7 +10,7 @@ pub const RING_SIZE: u16 = 256;
 
 /// The most bytes in a program's object file.
 pub const MAX_OBJECT: usize = 1 << 20;
-pub const MAX_REQUEST: usize = MAX_OBJECT + 64;
+pub const MAX_REQUEST: usize = MAX_OBJECT + 4096;
 /// A reply buffer of this size holds any reply.
 pub const MAX_REPLY: usize = 8 << 10;
 /// The most pieces in an arena.
@@ -27,7 +27,7 @@ numbered! {
         Hello = 1,
         /// One or more [`Piece`]s.
         Arena = 2,
-        /// A [`Slot`] and an object file, answered by [`Admitted`] and a [`MapInfo`] for each map.
+        /// A [`Slot`] and an object file, bare or certified, answered by [`Admitted`] and a [`MapInfo`] for each map.
         Admit = 3,
         /// A [`Slot`] and a [`Placement`] for each map of the program last admitted to it.
         Attach = 4,
@@ -43,6 +43,8 @@ numbered! {
         Start = 9,
         /// No body, answered by a 64-bit value for each [`crate::Counter`].
         Counters = 10,
+        /// Like `Admit`, with the name of a program in the host's registry for the object file.
+        AdmitByName = 11,
     }
 }
 
@@ -77,6 +79,12 @@ pub const INBOUND: u32 = 0;
 pub const OUTBOUND: u32 = 1;
 /// [`Placement::flags`]: the memory is zeroed, and the device is to give it its first contents.
 pub const FRESH: u32 = 1;
+/// [`MapInfo::flags`]: the tenant's programs are to share the map by its name.
+pub const PINNED: u32 = 1;
+/// [`Admitted::flags`]: the object holds XDP programs, not a protocol.
+pub const FUNCTION: u32 = 1;
+/// [`Admitted::flags`]: the program is not proven. It has no cost bound, and runs on fuel.
+pub const CONFINED: u32 = 2;
 
 layout! {
     /// Starts every request, reply and event.
@@ -133,12 +141,16 @@ layout! {
         /// The time that it took, or zero if the host had the program cached.
         verify_micros: u32,
         compile_micros: u32,
+        flags: u32,
+        reserved: u32,
     }
 
     pub struct MapInfo {
         /// Padded with zeros.
         name: [u8; MAP_NAME],
         shape: MapShape,
+        flags: u32,
+        reserved: u32,
     }
 
     pub struct Placement {

@@ -182,6 +182,63 @@ impl MapShape {
     }
 }
 
+impl core::fmt::Display for MapShape {
+    fn fmt(&self, out: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        let Self {
+            key_size,
+            value_size,
+            max_entries,
+            ..
+        } = self;
+        let kind = match self.kind() {
+            Some(MapKind::Ring) => return write!(out, "ring buffer of {max_entries} bytes"),
+            Some(MapKind::Events) => return write!(out, "perf event array"),
+            Some(MapKind::Timers) => return write!(out, "{max_entries} timers"),
+            Some(MapKind::Constants) => return write!(out, "{value_size} constant bytes"),
+            Some(MapKind::Hash) => "hash",
+            Some(MapKind::Array) => "array",
+            Some(MapKind::Programs) => "program array",
+            Some(MapKind::LaneHash) => "per-lane hash",
+            Some(MapKind::LaneArray) => "per-lane array",
+            Some(MapKind::LruHash) => "LRU hash",
+            Some(MapKind::LaneLruHash) => "per-lane LRU hash",
+            Some(MapKind::Prefix) => "prefix map",
+            Some(MapKind::Devices) => "device map",
+            Some(MapKind::DeviceHash) => "device hash",
+            None => "unknown map",
+        };
+        write!(
+            out,
+            "{kind} of {max_entries} entries, with {key_size}-byte keys and {value_size}-byte values"
+        )
+    }
+}
+
+/// Why a new program cannot take over the map `name`.
+#[derive(Clone, Copy, Debug)]
+pub struct ShapeChange<'a> {
+    pub name: &'a str,
+    pub old: MapShape,
+    pub new: MapShape,
+}
+
+impl core::fmt::Display for ShapeChange<'_> {
+    fn fmt(&self, out: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        let Self { name, old, new } = self;
+        write!(
+            out,
+            "map `{name}` has changed its shape, so its contents cannot carry over: it is "
+        )?;
+        write!(out, "\"{old}\", and would be \"{new}\". ")?;
+        out.write_str(match name.starts_with('.') {
+            true => "Put new variables in a section of their own, such as `SEC(\".data.more\")`",
+            false => {
+                "Keep it as it is, add a map with another name, and move entries as they are used"
+            }
+        })
+    }
+}
+
 #[inline(always)]
 const fn pad(size: u64, unit: u64) -> u64 {
     (size + unit - 1) & !(unit - 1)

@@ -243,9 +243,9 @@ impl Flattener<'_> {
             index_of.insert(slot, self.flat.ops.len());
             match instruction {
                 Instruction::Plain(op) if !targets.contains(&slot) && self.fuse(op, place) => {}
-                Instruction::Plain(op) => drop(self.emit(op, place)?),
+                Instruction::Plain(op) => _ = self.emit(op, place)?,
                 Instruction::Constant(target, value) => {
-                    drop(self.emit(self.constant(place, target, value)?, place)?)
+                    _ = self.emit(self.constant(place, target, value)?, place)?
                 }
                 Instruction::Jump(condition, distance) => {
                     let op = condition.map_or(Op::Jump(0), |condition| Op::Branch(condition, 0));
@@ -253,10 +253,10 @@ impl Flattener<'_> {
                 }
                 Instruction::Helper(LOOP) => self.repeat(place)?,
                 Instruction::Helper(number) => {
-                    drop(self.emit(Op::Call(self.helper(place, number)?), place)?)
+                    _ = self.emit(Op::Call(self.helper(place, number)?), place)?
                 }
                 Instruction::Local(distance) => self.call(place, self.callee(place, distance)?)?,
-                Instruction::Exit if self.callers.len() == 1 => drop(self.emit(Op::Exit, place)?),
+                Instruction::Exit if self.callers.len() == 1 => _ = self.emit(Op::Exit, place)?,
                 Instruction::Exit => returns.push(self.emit(Op::Jump(0), place)?),
             }
         }

@@ -18,6 +18,7 @@ mod settings;
 mod sleep;
 mod switch;
 mod tenant;
+mod windows;
 mod worker;
 
 use std::io;
@@ -31,11 +32,12 @@ use weft_runtime::Outbox;
 
 pub use crate::bell::Ringer;
 pub use crate::claims::Claims;
-pub use crate::keys::Rights;
+pub use crate::keys::{Keys, Rights};
 pub use crate::lane::guest::Bells;
 pub use crate::program::{Code, Memory};
 pub use crate::settings::{PortSettings, Settings, TenantSettings};
 pub use crate::tenant::{Side, Tenant};
+pub use crate::windows::{MAX_ARENA, Part, Window};
 
 use crate::fabric::{Fabric, Inbox, Neighbour, Port, QUOTA, RING};
 use crate::health::Health;
@@ -137,6 +139,18 @@ impl Dataplane {
         &self.tenants
     }
 
+    /// Returns once the workers have let go of the guests' memory and closed the ports.
+    pub fn stop(&self) {
+        let stop = |worker: &mut Worker| {
+            worker.stopped = true;
+            worker.fabric.ports.clear();
+            worker.lanes.clear();
+        };
+        self.workers
+            .iter()
+            .for_each(|(remote, _)| _ = remote.call(stop));
+    }
+
     pub fn port_counters(&self, port: usize) -> Counters {
         let own = move |worker: &mut Worker| match worker.fabric.ports.get(port) {
             Some(Port::Own(queue)) => queue.counters,
@@ -151,9 +165,7 @@ impl Dataplane {
 
 impl Drop for Dataplane {
     fn drop(&mut self) {
-        self.workers
-            .iter()
-            .for_each(|(remote, _)| _ = remote.call(|worker| worker.stopped = true));
+        self.stop();
         self.workers
             .drain(..)
             .for_each(|(_, thread)| _ = thread.join());

@@ -24,8 +24,9 @@ impl Memory {
     /// The bytes stay mapped and writable until `owner` is dropped, and nothing borrows them.
     pub unsafe fn new(start: NonNull<u8>, length: usize, owner: Owner) -> Self {
         // SAFETY: the caller's promise. The lifetime is cut back wherever the bytes are handed out.
+        let bytes = unsafe { Shared::from_raw(start, length) };
         Self {
-            bytes: unsafe { Shared::from_raw(start, length) },
+            bytes,
             _owner: owner,
         }
     }

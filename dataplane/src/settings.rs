@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
+use crate::keys::Rights;
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// For each worker, the core to pin it to.
@@ -39,6 +41,6 @@ pub struct TenantSettings {
     pub fuel: u64,
     /// This many faults in a second quarantine the tenant. Zero means never.
     pub max_faults: u64,
-    /// The protection key that opens the tenant's arena.
-    pub key: Option<u32>,
+    /// With protection keys, what opens the tenant's arena.
+    pub rights: Option<Rights>,
 }

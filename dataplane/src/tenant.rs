@@ -104,8 +104,8 @@ impl Tenant {
             .into_iter()
             .flatten()
             .fold(clock, u64::max)
-            .min(MAX_CLOCK)
-            .saturating_sub(now);
+            .clamp(1, MAX_CLOCK) as i64
+            - now as i64;
         let bells = Arc::new(bells);
         let listening = self
             .lanes

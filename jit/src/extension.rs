@@ -101,8 +101,8 @@ pub unsafe extern "C" fn call(
 ) -> u64 {
     let (arguments, kinds) = ([r1, r2, r3, r4, r5], extension.signature.arguments);
     let parameters: [_; 5] = std::array::from_fn(|index| match kinds.get(index) {
-        // SAFETY: the caller's promise; `Extension::new` saw to it that a length follows.
         Some((Kind::Input | Kind::Output, _)) => {
+            // SAFETY: the caller's promise; `Extension::new` saw to it that a length follows.
             Parameter::Bytes(unsafe { arguments[index].bytes(arguments[index + 1].number()) })
         }
         _ => Parameter::Number(arguments[index].number() as u64),

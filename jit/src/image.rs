@@ -125,8 +125,8 @@ impl Image {
     }
 
     /// # Safety
-    /// `code` is what [`crate::compile`] made of the program with this summary, under the same
-    /// [`crate::code_version`].
+    /// `code` is what [`crate::compile`] made of the program with this summary, in this same
+    /// build of Weft and on this CPU.
     pub unsafe fn load(
         code: &[u8],
         summary: Summary,

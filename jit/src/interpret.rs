@@ -326,8 +326,8 @@ impl Machine<'_, '_, '_> {
         match (extension, helpers::by_name(helper.name)) {
             // SAFETY: each argument was checked above.
             (Some(extension), _) => Ok(unsafe { extension::call(extension, a, b, c, d, e) }),
-            // SAFETY: as above; the signature is the built-in helper's own.
             (None, Some(function)) if weft_abi::helper::HELPERS.contains(helper) => {
+                // SAFETY: as above; the signature is the built-in helper's own.
                 Ok(unsafe { function(self.run, a, b, c, d, e) })
             }
             _ => Err(Fault::Access),

@@ -53,18 +53,3 @@ pub fn compile(program: &Program, options: Options) -> Result<Vec<u8>, Error> {
     let text = lift::lift(program, lift::Style::new(options));
     optimise::machine_code(text.as_bytes(), options)
 }
-
-/// Names what compiled code depends on besides its program and options: this build, and the CPU.
-/// Code that was stored under another name must not be loaded.
-pub fn code_version() -> [u8; 32] {
-    let sources = [
-        include_str!("lift/mod.rs"),
-        include_str!("lift/call.rs"),
-        include_str!("lift/memory.rs"),
-        include_str!("lift/ops.rs"),
-        include_str!("optimise.rs"),
-        env!("CARGO_PKG_VERSION"),
-        &optimise::host().join(" "),
-    ];
-    weft_admission::digest(&[sources.concat().as_bytes(), optimise::RUNTIME].concat())
-}

@@ -15,7 +15,7 @@ use weft_runtime::EntryPoints;
 
 use crate::{Error, Options, Tier};
 
-pub const RUNTIME: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/weft_runtime.bc"));
+const RUNTIME: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/weft_runtime.bc"));
 
 pub fn start_llvm() {
     static STARTED: Once = Once::new();
@@ -23,7 +23,7 @@ pub fn start_llvm() {
 }
 
 /// This machine's CPU and its features.
-pub fn host() -> [String; 2] {
+fn host() -> [String; 2] {
     [
         TargetMachine::get_host_cpu_name().to_string(),
         TargetMachine::get_host_cpu_features().to_string(),

@@ -99,7 +99,7 @@ impl<'a> Ring<'a> {
 }
 
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Producer<'a> {
     ring: Ring<'a>,
     tail: usize,

@@ -36,7 +36,7 @@ pub struct Guest {
     /// Handlers run only while this is set.
     pub bells: Option<Arc<Bells>>,
     /// What to add to the worker's clock to get the tenant's.
-    pub clock_offset: u64,
+    pub clock_offset: i64,
 }
 
 impl Default for Guest {

@@ -93,7 +93,7 @@ impl LaneState {
             drained: 0,
             health,
             window: FaultWindow::new(tenant.max_faults),
-            rights: tenant.key.map(Rights::only),
+            rights: tenant.rights,
             used: 0,
             scale: (1 << 16) / u64::from(tenant.weight.max(1)),
         }
@@ -141,7 +141,7 @@ impl LaneState {
                 .slot
                 .timers
                 .next_due()
-                .map(|due| due.saturating_sub(self.guest.clock_offset));
+                .map(|due| due.saturating_sub_signed(self.guest.clock_offset));
             due = [due, timer, program.slot.deferred.then_some(0)]
                 .into_iter()
                 .flatten()
@@ -167,7 +167,7 @@ impl LaneState {
 
     /// Runs a burst of each kind of work. `index` is the lane's place in the worker.
     pub fn visit(&mut self, link: &mut Link<'_>, index: usize, ready: u64) {
-        self.lane.now = link.now.wrapping_add(self.guest.clock_offset);
+        self.lane.now = link.now.saturating_add_signed(self.guest.clock_offset);
         let is_running = self.is_running();
         if is_running {
             guest::record_clock(&self.lane);

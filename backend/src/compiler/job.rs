@@ -1,0 +1,121 @@
+//! Admission and compilation as one function from bytes to bytes.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use weft_admission::{Policy, Program, Proof, Refusal, Summary};
+use weft_jit::{Options, Tier};
+
+use crate::Provider;
+
+/// Up to this size a program is optimised at once, which takes a few tenths of a second at most.
+const SMALL: u32 = 1000;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    #[serde(with = "hex")]
+    pub object: Vec<u8>,
+    pub function: Option<String>,
+    pub proof: Proof,
+    /// Run it confined if the proof fails.
+    pub confine: bool,
+    pub max_cost: u64,
+    /// [`Tier::Quick`] allows that tier for a large program.
+    pub options: Options,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Product {
+    pub summary: Summary,
+    pub tier: Tier,
+    #[serde(with = "hex")]
+    pub code: Vec<u8>,
+    pub verify_time: Duration,
+    pub compile_time: Duration,
+}
+
+impl Job {
+    /// With the default limits.
+    pub fn new(object: Vec<u8>, function: Option<String>, confine: bool) -> Self {
+        Self {
+            object,
+            function,
+            proof: Proof::Verified,
+            confine,
+            max_cost: Policy::default().max_cost,
+            options: Options::default(),
+        }
+    }
+
+    pub fn policy(&self, provider: &Provider) -> Policy {
+        Policy {
+            proof: self.proof,
+            max_cost: self.max_cost,
+            helpers: provider
+                .extensions
+                .iter()
+                .map(|extension| extension.signature())
+                .collect(),
+            function: self.function.clone(),
+            ..Policy::default()
+        }
+    }
+
+    /// The program; and, if it is confined, why it is not proven.
+    pub fn admit(&self, provider: &Provider) -> Result<(Program, Option<Refusal>), Refusal> {
+        let (policy, started) = (self.policy(provider), Instant::now());
+        match weft_admission::admit(&self.object, &policy) {
+            Err(refusal) if self.confine && refusal.is_unproven() => {
+                // The two attempts share the time, but for a second that the last is sure of.
+                let max_time =
+                    policy.max_time.saturating_sub(started.elapsed()) + Duration::from_secs(1);
+                Ok((
+                    weft_admission::admit(
+                        &self.object,
+                        &Policy {
+                            proof: Proof::Confined,
+                            max_time,
+                            ..policy
+                        },
+                    )?,
+                    Some(refusal),
+                ))
+            }
+            outcome => Ok((outcome?, None)),
+        }
+    }
+
+    pub fn run(&self, provider: &Provider) -> Result<Product, Refusal> {
+        let started = Instant::now();
+        let (program, _) = self.admit(provider)?;
+        let verify_time = started.elapsed();
+        let tier = if program.summary().instructions <= SMALL {
+            Tier::Optimised
+        } else {
+            self.options.tier
+        };
+        let code = (provider.compile)(
+            &program,
+            Options {
+                tier,
+                ..self.options
+            },
+        )
+        .map_err(broken)?;
+        Ok(Product {
+            summary: program.summary().clone(),
+            tier,
+            code,
+            verify_time,
+            compile_time: started.elapsed() - verify_time,
+        })
+    }
+}
+
+/// The refusal for a failure that is the host's.
+pub fn broken(cause: impl std::fmt::Display) -> Refusal {
+    Refusal::new(
+        cause.to_string(),
+        "this is a fault in the host, not in the program: tell the operator",
+    )
+}

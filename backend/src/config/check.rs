@@ -1,0 +1,207 @@
+//! What a config must satisfy beyond its syntax.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use anyhow::{Context, Result, bail, ensure};
+use weft_abi::{MAX_ADDRESSES, MAX_LANES};
+use weft_dataplane::MAX_ARENA;
+
+use super::{Config, Port, Tenant};
+
+/// The most bytes in the path of a Unix socket.
+const MAX_PATH: usize = 107;
+const MAX_TENANTS: usize = 1024;
+
+/// True for names that are safe in a path and in a log line.
+pub fn is_name(name: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    name.len() <= 64
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(allowed)
+}
+
+fn within<T: PartialOrd + Display>(key: &str, value: T, range: RangeInclusive<T>) -> Result<()> {
+    ensure!(
+        range.contains(&value),
+        "`{key}` is {value}: use {} to {}",
+        range.start(),
+        range.end()
+    );
+    Ok(())
+}
+
+fn names<'a>(what: &str, names: impl Iterator<Item = &'a String>) -> Result<()> {
+    let mut seen = Vec::new();
+    for name in names {
+        ensure!(
+            is_name(name),
+            "{name:?} cannot name a {what}: use up to 64 letters, digits, `-`, `_` and `.`, starting with a letter or a digit"
+        );
+        ensure!(
+            !seen.contains(&name),
+            "two {what}s are named `{name}`: rename one"
+        );
+        seen.push(name);
+    }
+    Ok(())
+}
+
+pub fn check(config: &Config) -> Result<()> {
+    let workers = config.worker_count();
+    within("workers", workers, 1..=MAX_LANES)?;
+    within("spin_us", config.spin_us, 0..=10_000_000)?;
+    ensure!(
+        config.cores.is_empty() || config.cores.len() == workers,
+        "`cores` lists {} cores for {workers} workers: list one for each, or leave `workers` out",
+        config.cores.len()
+    );
+    ensure!(
+        !config.runtime_dir.as_os_str().is_empty(),
+        "`runtime_dir` is empty: name a folder, or leave it out"
+    );
+    ensure!(
+        !config.tenants.is_empty(),
+        "there is no tenant: add a [[tenant]] with a `name` and `addresses`"
+    );
+    ensure!(
+        config.tenants.len() <= MAX_TENANTS,
+        "there are more than {MAX_TENANTS} tenants: spread them over several backends"
+    );
+    let admission = &config.admission;
+    let needs_keys = admission.require_certificates || admission.registry.is_some();
+    ensure!(
+        !needs_keys || !admission.trusted_keys.is_empty(),
+        "certificates are of no use without `trusted_keys`: list a file from `weft keygen`"
+    );
+    names("port", config.ports.iter().map(|port| &port.name))?;
+    names("tenant", config.tenants.iter().map(|tenant| &tenant.name))?;
+
+    let mut devices = HashMap::new();
+    for port in &config.ports {
+        check_port(port).with_context(|| format!("port `{}`", port.name))?;
+        let device = port
+            .dpdk
+            .as_ref()
+            .or(port.af_xdp.as_ref())
+            .and_then(|device| device.split(',').next());
+        if let Some(other) = devices.insert(device, &port.name) {
+            bail!(
+                "ports `{other}` and `{}` name the same device: give each its own",
+                port.name
+            );
+        }
+    }
+    let mut owners = HashMap::new();
+    for tenant in &config.tenants {
+        check_tenant(config, tenant).with_context(|| format!("tenant `{}`", tenant.name))?;
+        let addresses = tenant
+            .addresses
+            .iter()
+            .map(|net| format!("the address {}", net.addr()));
+        for what in addresses.chain(
+            tenant
+                .mac_address()
+                .map(|mac| format!("the MAC address {}", hex::encode(mac))),
+        ) {
+            if let Some(other) = owners.insert((&tenant.port, what.clone()), &tenant.name) {
+                bail!(
+                    "{what} is given to `{other}` and again to `{}`, on the same port: change one",
+                    tenant.name
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+fn check_port(port: &Port) -> Result<()> {
+    within("mtu", port.mtu, 1280..=2000)?;
+    match (&port.dpdk, &port.af_xdp) {
+        (Some(device), None) => ensure!(
+            !device.is_empty() && !device.contains(char::is_control),
+            "`dpdk` is not a device string: write, for example, \"net_af_packet0,iface=eth1\""
+        ),
+        (None, Some(interface)) => ensure!(
+            is_name(interface),
+            "`af_xdp` is not an interface's name: write, for example, \"eth1\""
+        ),
+        _ => bail!("set either `dpdk` or `af_xdp`, and not both"),
+    }
+    Ok(())
+}
+
+fn is_host(address: IpAddr) -> bool {
+    let special = address.is_unspecified() || address.is_multicast() || address.is_loopback();
+    !special && address != IpAddr::from([255; 4]) && address.to_canonical() == address
+}
+
+fn check_tenant(config: &Config, tenant: &Tenant) -> Result<()> {
+    if let (Some(name), None) = (&tenant.port, config.port_of(tenant)) {
+        let known: Vec<_> = config.ports.iter().map(|port| port.name.as_str()).collect();
+        bail!("there is no port {name:?}: add a [[port]] of that name, or use one of {known:?}");
+    }
+    ensure!(
+        (1..=MAX_ADDRESSES).contains(&tenant.addresses.len()),
+        "`addresses` must list 1 to {MAX_ADDRESSES}, such as \"192.0.2.2/24\""
+    );
+    for address in tenant
+        .addresses
+        .iter()
+        .map(|net| net.addr())
+        .chain(tenant.gateways.iter().copied())
+    {
+        ensure!(
+            is_host(address),
+            "{address} is not a host's address: use a unicast one"
+        );
+    }
+    for (index, gateway) in tenant.gateways.iter().enumerate() {
+        let is_link_local = matches!(gateway, IpAddr::V6(v6) if v6.is_unicast_link_local());
+        ensure!(
+            tenant.port.is_some(),
+            "a gateway is reached through a port: set `port`"
+        );
+        ensure!(
+            is_link_local || tenant.addresses.iter().any(|net| net.contains(gateway)),
+            "gateway {gateway} is in none of its subnets: check the prefix lengths in `addresses`"
+        );
+        ensure!(
+            tenant.addresses.iter().all(|net| net.addr() != *gateway),
+            "gateway {gateway} is its own address: name the router"
+        );
+        ensure!(
+            tenant.gateways[..index]
+                .iter()
+                .all(|other| other.is_ipv4() != gateway.is_ipv4()),
+            "`gateways` lists two of one IP version: keep one"
+        );
+    }
+    ensure!(
+        tenant
+            .mac_address()
+            .is_some_and(|mac| mac[0] & 1 == 0 && mac != [0; 6]),
+        "`mac` is not a unicast MAC address: write, for example, \"02:00:00:00:00:01\""
+    );
+    ensure!(
+        tenant.lanes <= config.worker_count(),
+        "`lanes` is {}, and each needs a worker of its own: raise `workers`",
+        tenant.lanes
+    );
+    within("lanes", tenant.lanes, 1..=MAX_LANES)?;
+    within("weight", tenant.weight, 1..=1000)?;
+    within("max_cost", tenant.max_cost, 1..=100_000_000)?;
+    within("max_arena_mib", tenant.max_arena_mib, 1..=MAX_ARENA >> 20)?;
+    let longest = config.socket_of(tenant).as_os_str().len().max(
+        crate::operator::socket(&config.runtime_dir)
+            .as_os_str()
+            .len(),
+    );
+    ensure!(
+        longest <= MAX_PATH,
+        "its socket's path is longer than {MAX_PATH} bytes: shorten `runtime_dir` or the name"
+    );
+    Ok(())
+}

@@ -1,0 +1,182 @@
+//! The config file. `docs/operating.md` describes each key.
+
+mod check;
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+pub use self::check::is_name;
+
+pub const DEFAULT_RUNTIME_DIR: &str = "/run/weft";
+const DEFAULT_MTU: u16 = 1500;
+
+/// A config that has been checked, with its defaults filled in.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub runtime_dir: PathBuf,
+    pub workers: Option<usize>,
+    pub cores: Vec<usize>,
+    pub spin_us: u32,
+    pub protection_keys: bool,
+    pub dpdk_args: Vec<String>,
+    pub admission: Admission,
+    #[serde(rename = "port")]
+    pub ports: Vec<Port>,
+    #[serde(rename = "tenant")]
+    pub tenants: Vec<Tenant>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            runtime_dir: DEFAULT_RUNTIME_DIR.into(),
+            workers: None,
+            cores: Vec::new(),
+            spin_us: 50,
+            protection_keys: false,
+            dpdk_args: Vec::new(),
+            admission: Admission::default(),
+            ports: Vec::new(),
+            tenants: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Admission {
+    pub sandbox: bool,
+    pub require_certificates: bool,
+    pub trusted_keys: Vec<PathBuf>,
+    pub revoked_keys: Vec<PathBuf>,
+    pub registry: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Port {
+    pub name: String,
+    pub dpdk: Option<String>,
+    pub af_xdp: Option<String>,
+    #[serde(default = "number::<_, { DEFAULT_MTU as u32 }>")]
+    pub mtu: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tenant {
+    pub name: String,
+    pub port: Option<String>,
+    pub addresses: Vec<IpNet>,
+    #[serde(default)]
+    pub gateways: Vec<IpAddr>,
+    pub mac: Option<String>,
+    #[serde(default = "number::<_, 1>")]
+    pub lanes: usize,
+    #[serde(default = "number::<_, 1>")]
+    pub weight: u32,
+    #[serde(default = "default_cost")]
+    pub max_cost: u64,
+    #[serde(default = "number::<_, 256>")]
+    pub max_arena_mib: usize,
+    #[serde(default = "number::<_, 1000>")]
+    pub max_faults: u64,
+    #[serde(default)]
+    pub unproven: Unproven,
+    #[serde(default)]
+    pub harden: bool,
+}
+
+/// What becomes of a program that cannot be proven.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Unproven {
+    #[default]
+    Refuse,
+    Confine,
+    ConfineWrites,
+}
+
+fn number<T: TryFrom<u32> + Default, const N: u32>() -> T {
+    T::try_from(N).unwrap_or_default()
+}
+
+fn default_cost() -> u64 {
+    weft_admission::Policy::default().max_cost
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let text =
+            std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let Ok(text) = String::from_utf8(text) else {
+            bail!("{} is not text: save it as UTF-8", path.display())
+        };
+        Self::parse(&text).with_context(|| format!("in {}", path.display()))
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut config: Self = toml::from_str(text)?;
+        config.workers = Some(config.worker_count());
+        check::check(&config)?;
+        for tenant in &mut config.tenants {
+            tenant.mac = tenant
+                .mac_address()
+                .map(|mac| mac.map(|byte| format!("{byte:02x}")).join(":"));
+        }
+        Ok(config)
+    }
+
+    pub fn worker_count(&self) -> usize {
+        self.workers.unwrap_or(self.cores.len().max(1))
+    }
+
+    pub fn port_of(&self, tenant: &Tenant) -> Option<usize> {
+        self.ports
+            .iter()
+            .position(|port| Some(&port.name) == tenant.port.as_ref())
+    }
+
+    pub fn mtu_of(&self, tenant: &Tenant) -> u16 {
+        self.port_of(tenant)
+            .map_or(DEFAULT_MTU, |port| self.ports[port].mtu)
+    }
+
+    pub fn socket_of(&self, tenant: &Tenant) -> PathBuf {
+        self.runtime_dir.join(format!("{}.sock", tenant.name))
+    }
+}
+
+impl Port {
+    /// The DPDK device string. `index` is the port's place in the config.
+    pub fn device(&self, index: usize) -> String {
+        match &self.af_xdp {
+            Some(interface) => format!("net_af_xdp_weft{index},iface={interface}"),
+            None => self.dpdk.clone().unwrap_or_default(),
+        }
+    }
+}
+
+impl Tenant {
+    /// Nothing if `mac` is not one. The default follows from the first address, so that it stays
+    /// the same when the tenant restarts or moves to another host.
+    pub fn mac_address(&self) -> Option<[u8; 6]> {
+        let Some(text) = &self.mac else {
+            let [a, b, c, d, e, ..] =
+                weft_admission::digest(self.addresses.first()?.addr().to_string().as_bytes());
+            return Some([0x02, a, b, c, d, e]);
+        };
+        let bytes = text.split(':').map(|part| {
+            hex::decode(part)
+                .ok()
+                .filter(|byte| byte.len() == 1)
+                .map(|byte| byte[0])
+        });
+        bytes.collect::<Option<Vec<u8>>>()?.try_into().ok()
+    }
+}

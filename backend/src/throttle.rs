@@ -1,0 +1,49 @@
+//! Limits the rate of log lines that a guest can cause.
+
+use std::fmt::Display;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use crate::lock;
+
+const LINES: u32 = 20;
+const PERIOD: Duration = Duration::from_secs(10);
+
+/// One tenant's voice in the log.
+pub struct Throttle {
+    name: String,
+    /// When the period began, and the lines since.
+    window: Mutex<(Instant, u32)>,
+}
+
+impl Throttle {
+    pub fn new(name: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            window: Mutex::new((Instant::now(), 0)),
+        }
+    }
+
+    /// Logs the message's first line.
+    pub fn log(&self, level: log::Level, message: impl Display) {
+        let (began, lines) = &mut *lock(&self.window);
+        if began.elapsed() > PERIOD {
+            (*began, *lines) = (Instant::now(), 0);
+        }
+        *lines = lines.saturating_add(1);
+        if *lines <= LINES {
+            let text = message.to_string();
+            let line = text
+                .lines()
+                .next()
+                .unwrap_or_default()
+                .replace(char::is_control, " ");
+            let more = if *lines == LINES {
+                " (muting this tenant for a few seconds)"
+            } else {
+                ""
+            };
+            log::log!(level, "{}: {line}{more}", self.name);
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Loads, replaces, rolls back and unloads programs, on commands from standard input.
+
+use std::sync::mpsc::{self, Receiver};
+
+use anyhow::{Context, Result, bail};
+use weft_guest_driver::{Admission, Device, Program, Source};
+
+pub const HELP: &str = "Take commands on standard input: `load LABEL FILE`, `replace LABEL FILE`, \
+    `rollback LABEL` and `unload LABEL`. FILE is an object, or `@NAME` from the host's registry. The label `udp` is the protocol";
+
+pub fn describe(admission: &Admission) -> String {
+    let Admission {
+        instructions,
+        verify_time,
+        compile_time,
+        ..
+    } = admission;
+    let cost = admission
+        .cost
+        .map_or("confined".into(), |cost| format!("cost bound {cost}"));
+    match compile_time.is_zero() {
+        true => format!("{instructions} instructions, {cost}, from the host's cache"),
+        false => format!(
+            "{instructions} instructions, {cost}, verified in {verify_time:.1?}, compiled in {compile_time:.1?}"
+        ),
+    }
+}
+
+pub struct Console {
+    lines: Receiver<String>,
+    programs: Vec<(String, Program)>,
+}
+
+impl Console {
+    pub fn open(udp: Program) -> Self {
+        let (sender, lines) = mpsc::channel();
+        std::thread::spawn(move || {
+            std::io::stdin()
+                .lines()
+                .map_while(Result::ok)
+                .try_for_each(|line| sender.send(line))
+        });
+        Self {
+            lines,
+            programs: vec![("udp".into(), udp)],
+        }
+    }
+
+    /// Carries out the commands that have come, and prints how each went.
+    pub fn serve(&mut self, device: &mut Device) {
+        while let Ok(line) = self.lines.try_recv() {
+            match self.obey(device, &line.split_whitespace().collect::<Vec<_>>()) {
+                Ok(outcome) => println!("done: {outcome}"),
+                Err(error) => println!("failed: {error:#}"),
+            }
+        }
+    }
+
+    fn obey(&mut self, device: &mut Device, words: &[&str]) -> Result<String> {
+        let label = words.get(1).copied().unwrap_or_default();
+        let place = self.programs.iter().position(|(other, _)| other == label);
+        let known = place
+            .map(|place| self.programs[place].1)
+            .with_context(|| format!("no program is labelled `{label}`"));
+        let object;
+        let source = match words.get(2).map(|file| (file, file.strip_prefix('@'))) {
+            Some((_, Some(name))) => Some(Source::Named(name)),
+            Some((file, None)) => {
+                object = std::fs::read(file).with_context(|| format!("cannot read {file}"))?;
+                Some(Source::Object(&object))
+            }
+            None => None,
+        };
+        let program = match (words, source) {
+            (["load", _, _], Some(_)) if place.is_some() => {
+                bail!("a program is already labelled `{label}`: replace it")
+            }
+            (["load", _, _], Some(source)) => device
+                .load(source)
+                .inspect(|&new| self.programs.push((label.into(), new)))?,
+            (["replace", _, _], Some(source)) => {
+                known.and_then(|known| Ok(device.replace(known, source).map(|()| known)?))?
+            }
+            (["rollback", _], _) => {
+                known.and_then(|known| Ok(device.roll_back(known).map(|()| known)?))?
+            }
+            (["unload", _], _) => {
+                device.unload(known?)?;
+                self.programs.retain(|(other, _)| other != label);
+                return Ok(format!("{label} is unloaded"));
+            }
+            _ => bail!("{HELP}"),
+        };
+        Ok(format!(
+            "{label}: {}",
+            describe(&device.admission(program)?)
+        ))
+    }
+}

@@ -1,0 +1,4 @@
+//! The stock protocols. Each folder holds a protocol's handlers in C, and its guest side.
+//! They use nothing that a tenant could not.
+
+pub mod udp;

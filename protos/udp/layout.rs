@@ -1,0 +1,26 @@
+//! What UDP's handlers and its guest side share. `udp_layout.h` is generated from this.
+
+use weft_abi::{Address, layout};
+
+layout! {
+    /// Starts every queue entry, in both directions. The payload follows.
+    pub struct Envelope as "udp_envelope" {
+        /// When sending, zero picks the tenant's first address of the right version.
+        local: Address,
+        remote: Address,
+        /// In host order.
+        local_port: u16,
+        remote_port: u16,
+        tos: u8,
+        /// Set if this is an ICMP error about a datagram that was sent to `remote`.
+        is_error: u8,
+        icmp_type: u8,
+        icmp_code: u8,
+    }
+
+    /// A value of `sockets`, whose key is the local port.
+    pub struct Socket as "udp_socket" {
+        /// The inbound queue that takes the socket's datagrams.
+        queue: u32,
+    }
+}

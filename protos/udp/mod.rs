@@ -1,0 +1,290 @@
+//! UDP for applications: many sockets, and batches in both directions, written in place.
+//!
+//! ```no_run
+//! use std::time::Duration;
+//! use weft_guest_driver::{Device, Options};
+//! use weft_protos::udp::Udp;
+//!
+//! # fn main() -> weft_guest_driver::Result<()> {
+//! let mut udp = Udp::load(Device::find(&Options::default())?)?;
+//! let (mut sender, mut receiver) = udp.open(1 << 20)?;
+//! udp.bind(&receiver, 7)?;
+//! while udp.wait(&receiver, Duration::from_secs(60))? {
+//!     receiver.receive(64, |datagram| _ = sender.reply(&datagram, datagram.payload()));
+//!     sender.flush();
+//! }
+//! # Ok(()) }
+//! ```
+
+#[doc(hidden)]
+pub mod layout;
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use weft_abi::{Address, Flow, Plain};
+use weft_guest_driver::{
+    self as driver, Device, Error, Program, QueueError, Result, Shared, Source, Update,
+};
+
+use self::layout::{Envelope, Socket};
+
+/// The handlers, as an object file.
+pub const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/udp.o"));
+
+const PROTOCOL: u8 = 17;
+const EPHEMERAL: RangeInclusive<u16> = 49152..=65535;
+const ENVELOPE: usize = size_of::<Envelope>();
+/// The IP and UDP headers, for each IP version.
+const OVERHEAD_V4: usize = 28;
+const OVERHEAD_V6: usize = 48;
+
+/// A device with UDP loaded.
+pub struct Udp {
+    device: Device,
+    program: Program,
+}
+
+impl Udp {
+    pub fn load(device: Device) -> Result<Self> {
+        Self::load_variant(device, OBJECT)
+    }
+
+    /// Loads handlers of your own that keep `udp.c`'s queue entries and `sockets` map.
+    pub fn load_variant(mut device: Device, object: &[u8]) -> Result<Self> {
+        let program = device.load(Source::Object(object))?;
+        Ok(Self { device, program })
+    }
+
+    pub fn device(&mut self) -> &mut Device {
+        &mut self.device
+    }
+
+    pub fn program(&self) -> Program {
+        self.program
+    }
+
+    /// Opens a pair of queues, of `capacity` bytes each, which any number of sockets can share.
+    pub fn open(&mut self, capacity: u32) -> Result<(Sender, Receiver)> {
+        let receiver = Receiver(self.device.open_receiver(capacity)?);
+        let queue = self.device.open_sender(self.program, capacity)?;
+        let info = self.device.info();
+        let first = |v4| {
+            info.addresses
+                .iter()
+                .find(|(address, _)| address.is_ipv4() == v4)
+                .map(|&(address, _)| address.into())
+        };
+        let sources = [first(true), first(false)].map(Option::unwrap_or_default);
+        Ok((
+            Sender {
+                queue,
+                lanes: info.lanes,
+                mtu: info.mtu as usize,
+                sources,
+            },
+            receiver,
+        ))
+    }
+
+    /// Has datagrams for a port, on any of the tenant's addresses, come to `receiver`. Port 0 picks
+    /// a free one. Returns the port.
+    pub fn bind(&mut self, receiver: &Receiver, port: u16) -> Result<u16> {
+        let sockets = self.device.map(self.program, "sockets", 0)?;
+        let free = if port == 0 { EPHEMERAL } else { port..=port }
+            .find(|port| sockets.get(port.as_bytes()).is_none());
+        let port =
+            free.ok_or_else(|| Error::Invalid(format!("UDP port {port} is already bound")))?;
+        let socket = Socket {
+            queue: receiver.0.index(),
+        };
+        let added = sockets.update_with(port.as_bytes(), Update::IfAbsent, |value| {
+            _ = value.write(0, &socket)
+        });
+        added.map_err(|_| {
+            Error::Invalid("there is no room for another UDP socket: unbind one".into())
+        })?;
+        self.device
+            .claim(self.program, PROTOCOL, port..=port)
+            .map(|()| port)
+            .inspect_err(|_| self.forget(port))
+    }
+
+    pub fn unbind(&mut self, port: u16) -> Result<()> {
+        self.device.release(self.program, PROTOCOL, port..=port)?;
+        self.forget(port);
+        Ok(())
+    }
+
+    fn forget(&self, port: u16) {
+        let _ = self
+            .device
+            .map(self.program, "sockets", 0)
+            .map(|sockets| sockets.delete(port.as_bytes()));
+    }
+
+    /// Sleeps until `receiver` has a datagram. Returns false if `timeout` passes first.
+    pub fn wait(&mut self, receiver: &Receiver, timeout: Duration) -> Result<bool> {
+        self.device.wait(&[&receiver.0], timeout)
+    }
+
+    /// Sleeps until the datagram that last did not fit in `sender` would.
+    pub fn wait_for_room(&mut self, sender: &mut Sender, timeout: Duration) -> Result<bool> {
+        sender.flush();
+        self.device.wait(&[&sender.queue], timeout)
+    }
+}
+
+/// A datagram, still in its queue; or an ICMP error about one that was sent.
+#[derive(Clone, Copy, Debug)]
+pub struct Datagram<'q> {
+    envelope: Envelope,
+    payload: Shared<'q>,
+}
+
+impl<'q> Datagram<'q> {
+    #[inline(always)]
+    pub fn local(&self) -> SocketAddr {
+        SocketAddr::new(self.envelope.local.into(), self.envelope.local_port)
+    }
+
+    #[inline(always)]
+    pub fn remote(&self) -> SocketAddr {
+        SocketAddr::new(self.envelope.remote.into(), self.envelope.remote_port)
+    }
+
+    #[inline(always)]
+    pub fn payload(&self) -> Shared<'q> {
+        self.payload
+    }
+
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.payload.len()];
+        self.payload.read_bytes(0, &mut bytes);
+        bytes
+    }
+
+    /// The type and code, if this is an ICMP error and no datagram.
+    #[inline(always)]
+    pub fn icmp_error(&self) -> Option<(u8, u8)> {
+        (self.envelope.is_error != 0).then_some((self.envelope.icmp_type, self.envelope.icmp_code))
+    }
+}
+
+pub struct Receiver(driver::Receiver);
+
+impl Receiver {
+    /// Hands up to `most` datagrams to `visit`, and returns how many. It never blocks.
+    #[inline(always)]
+    pub fn receive(&mut self, most: usize, mut visit: impl FnMut(Datagram<'_>)) -> usize {
+        self.0.receive(most, |entry| {
+            if let (Some(envelope), Some(payload)) = (entry.read(0), entry.skip(ENVELOPE)) {
+                visit(Datagram { envelope, payload });
+            }
+        })
+    }
+
+    /// For waiting on several with [`Device::wait`].
+    pub fn queue(&self) -> &driver::Receiver {
+        &self.0
+    }
+}
+
+/// Its methods fail with `Full` if the queue is, and with `TooBig` for a datagram above the MTU.
+pub struct Sender {
+    queue: driver::Sender,
+    lanes: u32,
+    mtu: usize,
+    /// The tenant's first IPv4 and first IPv6 address.
+    sources: [Address; 2],
+}
+
+type Sent = std::result::Result<(), QueueError>;
+
+impl Sender {
+    #[inline(always)]
+    pub fn send(&mut self, from_port: u16, to: SocketAddr, payload: &[u8]) -> Sent {
+        self.send_with(from_port, to, payload.len(), |room| {
+            _ = room.write_bytes(0, payload)
+        })
+    }
+
+    /// Sends `length` bytes, which `fill` writes in place.
+    #[inline(always)]
+    pub fn send_with(
+        &mut self,
+        from_port: u16,
+        to: SocketAddr,
+        length: usize,
+        fill: impl FnOnce(Shared<'_>),
+    ) -> Sent {
+        let remote = Address::from(to.ip());
+        let local = self.sources[usize::from(!remote.is_v4())];
+        self.push(
+            Envelope {
+                local,
+                remote,
+                local_port: from_port,
+                remote_port: to.port(),
+                ..Envelope::zeroed()
+            },
+            length,
+            fill,
+        )
+    }
+
+    /// Sends `payload` back to where `datagram` came from, from the address that it went to.
+    #[inline(always)]
+    pub fn reply(&mut self, datagram: &Datagram<'_>, payload: Shared<'_>) -> Sent {
+        self.push(
+            Envelope {
+                tos: 0,
+                ..datagram.envelope
+            },
+            payload.len(),
+            |room| _ = room.copy_from(0, payload),
+        )
+    }
+
+    #[inline(always)]
+    fn push(&mut self, envelope: Envelope, length: usize, fill: impl FnOnce(Shared<'_>)) -> Sent {
+        let Envelope {
+            local,
+            remote,
+            local_port,
+            remote_port,
+            ..
+        } = envelope;
+        if length
+            > self.mtu.saturating_sub(if remote.is_v4() {
+                OVERHEAD_V4
+            } else {
+                OVERHEAD_V6
+            })
+        {
+            return Err(QueueError::TooBig);
+        }
+        let lane = if self.lanes == 1 {
+            0
+        } else {
+            Flow {
+                local,
+                remote,
+                local_port,
+                remote_port,
+            }
+            .lane(self.lanes)
+        };
+        self.queue.push(lane, ENVELOPE + length, |entry| {
+            entry.write(0, &envelope);
+            fill(entry.skip(ENVELOPE).unwrap_or_default());
+        })
+    }
+
+    /// Ends a batch: wakes the host if it sleeps.
+    #[inline]
+    pub fn flush(&mut self) {
+        self.queue.flush();
+    }
+}

@@ -1,0 +1,103 @@
+/* UDP, RFC 768. The guest adds a socket to `sockets`, and claims its port. */
+#include <weft.h>
+
+#include "udp_layout.h"
+
+#define PROTOCOL_UDP 17
+
+struct udp_header {
+    __u16 source;
+    __u16 destination;
+    __u16 length;
+    __u16 checksum;
+};
+
+struct {
+    __uint(type, BPF_MAP_TYPE_HASH);
+    __uint(max_entries, 4096);
+    __type(key, __u16);
+    __type(value, struct udp_socket);
+} sockets SEC(".maps");
+
+/* Only over IPv4 may a sender leave the checksum out. */
+static __always_inline int checksum_is_right(const struct weft_ctx *ctx,
+                                             const struct udp_header *udp)
+{
+    if (weft_checksum_ok(offsetof(struct udp_header, checksum)))
+        return 1;
+    return udp->checksum == 0 && weft_is_ipv4(&ctx->remote);
+}
+
+/* Gives the socket's queue the envelope, and `length` bytes from after the UDP header. */
+static __always_inline int deliver(const struct weft_ctx *ctx, __u16 local_port,
+                                   __u16 remote_port, __u8 is_error, __u64 length)
+{
+    struct udp_envelope envelope = {
+        .local = ctx->local,
+        .remote = ctx->remote,
+        .local_port = local_port,
+        .remote_port = remote_port,
+        .tos = ctx->tos,
+        .is_error = is_error,
+        .icmp_type = is_error ? ctx->icmp_type : 0,
+        .icmp_code = is_error ? ctx->icmp_code : 0,
+    };
+    const struct udp_socket *socket = bpf_map_lookup_elem(&sockets, &local_port);
+
+    if (!socket)
+        return WEFT_DROP;
+    /* The host counts an entry that a full queue turns away. */
+    weft_push(socket->queue, &envelope, sizeof(envelope), sizeof(struct udp_header), length);
+    return WEFT_DONE;
+}
+
+WEFT_ON_RX int udp_receive(const struct weft_ctx *ctx)
+{
+    const struct udp_header *udp = weft_header(ctx, struct udp_header);
+
+    if (!udp)
+        return WEFT_DROP;
+
+    __u64 length = weft_ntohs(udp->length);
+
+    if (length < sizeof(*udp) || length > weft_length(ctx) || !checksum_is_right(ctx, udp))
+        return WEFT_DROP;
+    return deliver(ctx, weft_ntohs(udp->destination), weft_ntohs(udp->source), 0,
+                   length - sizeof(*udp));
+}
+
+/* The data is the start of a datagram that we sent, as an ICMP error quotes it. */
+WEFT_ON_ERROR int udp_error(const struct weft_ctx *ctx)
+{
+    const struct udp_header *udp = weft_header(ctx, struct udp_header);
+
+    if (!udp)
+        return WEFT_DROP;
+    return deliver(ctx, weft_ntohs(udp->source), weft_ntohs(udp->destination), 1, 0);
+}
+
+WEFT_ON_QUEUE int udp_send(const struct weft_ctx *ctx)
+{
+    const struct udp_envelope *envelope = weft_header(ctx, struct udp_envelope);
+
+    if (!envelope)
+        return WEFT_DROP;
+
+    __u32 length = weft_length(ctx) - sizeof(*envelope);
+    struct udp_header udp = {
+        .source = weft_htons(envelope->local_port),
+        .destination = weft_htons(envelope->remote_port),
+        .length = weft_htons(sizeof(udp) + length),
+    };
+    struct weft_send send = {
+        .local = envelope->local,
+        .remote = envelope->remote,
+        .payload = {{.offset = sizeof(*envelope), .length = length}},
+        .protocol = PROTOCOL_UDP,
+        .tos = envelope->tos,
+        .flags = WEFT_SEND_FROM_DATA | WEFT_SEND_CHECKSUM,
+        .checksum_at = offsetof(struct udp_header, checksum),
+    };
+
+    return weft_send(&send, &udp, sizeof(udp)) == -WEFT_ENOBUFS ? WEFT_AGAIN : WEFT_DONE;
+}

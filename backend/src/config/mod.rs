@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 pub use self::check::is_name;
 
@@ -72,6 +72,7 @@ pub struct Port {
 pub struct Tenant {
     pub name: String,
     pub port: Option<String>,
+    #[serde(deserialize_with = "addresses")]
     pub addresses: Vec<IpNet>,
     #[serde(default)]
     pub gateways: Vec<IpAddr>,
@@ -104,6 +105,18 @@ pub enum Unproven {
 
 fn number<T: TryFrom<u32> + Default, const N: u32>() -> T {
     T::try_from(N).unwrap_or_default()
+}
+
+fn addresses<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<IpNet>, D::Error> {
+    let parse = |text: String| {
+        let advice = "an address with its prefix length, such as \"192.0.2.2/24\"";
+        text.parse()
+            .map_err(|_| serde::de::Error::custom(format!("{text:?} is not {advice}")))
+    };
+    Vec::<String>::deserialize(from)?
+        .into_iter()
+        .map(parse)
+        .collect()
 }
 
 fn default_cost() -> u64 {

@@ -1,0 +1,134 @@
+//! The config file, and starting and stopping.
+
+use nix::sys::signal::Signal;
+use weft_testbed::{Backend, Namespace, Wire, binary};
+
+use crate::{assert_says, weft};
+
+const TENANT: &str = "[[tenant]]\nname = 'web'\naddresses = ['192.0.2.2/24']\n";
+
+fn dry_run(config: &str) -> (i32, String) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, config).unwrap();
+    weft(&format!(
+        "serve --dry-run --config {}",
+        file.path().display()
+    ))
+}
+
+#[test]
+fn a_dry_run_prints_a_config_that_means_the_same_and_opens_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = folder.path().join("run");
+    let (status, printed) = dry_run(&format!(
+        "runtime_dir = {run:?}\n{}{}",
+        Wire::PORT,
+        Wire::tenant("web", 2)
+    ));
+    assert_eq!(status, 0, "{printed}");
+    assert_says(
+        &printed,
+        &["max_cost = 200000", "mtu = 1500", "2001:db8::2/64"],
+    );
+    assert_eq!(dry_run(&printed), (0, printed));
+    assert!(!run.exists());
+}
+
+#[test]
+fn the_sample_config_is_sound() {
+    let (status, printed) =
+        dry_run(&std::fs::read_to_string(weft_testbed::source("docs/weft.toml")).unwrap());
+    assert_eq!(status, 0, "{printed}");
+}
+
+#[test]
+fn each_mistake_is_named() {
+    let cases = [
+        (String::new(), "there is no tenant"),
+        (format!("wrokers = 2\n{TENANT}"), "unknown field `wrokers`"),
+        (format!("workers = 0\n{TENANT}"), "`workers` is 0"),
+        (
+            format!("workers = 2\ncores = [1]\n{TENANT}"),
+            "list one for each",
+        ),
+        (
+            format!("runtime_dir = '/{}'\n{TENANT}", "x".repeat(100)),
+            "shorten `runtime_dir`",
+        ),
+        (TENANT.repeat(2), "two tenants are named `web`"),
+        (
+            format!("{TENANT}{}", TENANT.replace("web", "db")),
+            "192.0.2.2 is given to `web` and again to `db`",
+        ),
+        (TENANT.replace("web", "../web"), "cannot name a tenant"),
+        (TENANT.replace("/24", ""), "prefix length"),
+        (
+            TENANT.replace("192.0.2.2", "224.0.0.1"),
+            "not a host's address",
+        ),
+        (
+            format!("{TENANT}port = 'uplink'"),
+            "there is no port \"uplink\"",
+        ),
+        (format!("{TENANT}lanes = 2"), "raise `workers`"),
+        (format!("{TENANT}mac = '01:00:00:00:00:01'"), "unicast MAC"),
+        (
+            format!(
+                "{}{TENANT}port = 'uplink'\ngateways = ['10.0.0.1']",
+                Wire::PORT
+            ),
+            "none of its subnets",
+        ),
+        (
+            format!("[[port]]\nname = 'p'\n{TENANT}"),
+            "set either `dpdk` or `af_xdp`",
+        ),
+        (
+            format!("[admission]\nrequire_certificates = true\n{TENANT}"),
+            "`trusted_keys`",
+        ),
+    ];
+    for (config, complaint) in cases {
+        let (status, printed) = dry_run(&config);
+        assert_says(printed, &[complaint]);
+        assert_eq!(status, 1);
+    }
+    assert_eq!(weft("serve").0, 2);
+    assert_says(
+        weft("serve --config /no/such/file").1,
+        &["cannot read /no/such/file"],
+    );
+}
+
+#[test]
+fn a_second_backend_is_turned_away_and_sigterm_removes_the_sockets() {
+    let mut backend = Backend::pair("", "");
+    let (status, printed) = weft(&format!(
+        "serve --config {}/weft.toml",
+        backend.folder().display()
+    ));
+    assert_says(printed, &["another backend is using"]);
+    assert_eq!(status, 1);
+    let _attached = backend.device("a");
+    assert!(backend.process.stop(Signal::SIGTERM).success());
+    assert!(!backend.socket("a").exists());
+}
+
+#[test]
+fn a_port_that_cannot_open_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = folder.path().join("weft.toml");
+    std::fs::write(
+        &config,
+        format!("runtime_dir = {:?}\n{}{TENANT}", folder.path(), Wire::PORT),
+    )
+    .unwrap();
+    let output = Namespace::create()
+        .command(binary("weft"))
+        .args(["serve", "--config"])
+        .arg(config)
+        .output()
+        .unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert_says(String::from_utf8_lossy(&output.stderr), &["device string"]);
+}

@@ -1,0 +1,173 @@
+//! Tenants and Linux, through a DPDK port.
+
+use weft_testbed::{Backend, PATIENCE, UdpTenant, Wire, frames, run};
+
+use crate::assert_says;
+
+fn start(top: &str, port: &str, each: &str) -> (Backend, Wire) {
+    let wire = Wire::lay();
+    (
+        Backend::start_in(
+            &wire.host,
+            &format!("{top}\n{port}{}{each}", Wire::tenant("a", 2)),
+        ),
+        wire,
+    )
+}
+
+/// Linux checks every checksum, and each side has to resolve the other's address.
+fn echo_every_size(backend: &Backend, wire: &Wire) {
+    let _echo = backend.echo("a");
+    for (from, to) in [
+        ("192.0.2.1:0", "192.0.2.2:7"),
+        ("[2001:db8::1]:0", "[2001:db8::2]:7"),
+    ] {
+        for size in (0..40).chain([555, 1452]) {
+            let (socket, payload, mut answer) =
+                (wire.linux.udp(from), vec![size as u8; size], [0; 2048]);
+            socket.send_to(&payload, to).unwrap();
+            let (length, sender) = socket.recv_from(&mut answer).unwrap();
+            assert_eq!(
+                (&answer[..length], sender),
+                (&payload[..], to.parse().unwrap())
+            );
+        }
+    }
+}
+
+#[test]
+fn linux_reaches_a_tenant_with_its_checksums_finished_or_not() {
+    let (backend, wire) = start("", Wire::PORT, "");
+    echo_every_size(&backend, &wire);
+    run(wire
+        .linux
+        .command("ethtool")
+        .args(["-K", "linux0", "tx", "off", "rx", "off"]));
+    echo_every_size(&backend, &wire);
+}
+
+#[test]
+fn two_lanes_share_a_port_with_one_queue() {
+    let (backend, wire) = start("workers = 2", Wire::PORT, "lanes = 2");
+    echo_every_size(&backend, &wire);
+    for lane in backend.status("a")["lanes"].as_array().unwrap() {
+        assert!(lane["sent"].as_u64().unwrap() > 10, "{lane}");
+    }
+}
+
+#[test]
+fn any_driver_is_opened_by_its_device_string() {
+    let (backend, _wire) = start(
+        "",
+        "[[port]]\nname = 'uplink'\ndpdk = 'net_null0,no-rx=1'\n",
+        "",
+    );
+    UdpTenant::new(backend.device("a"), 0).send("192.0.2.255:9", b"to everyone");
+    backend.expect_count("uplink", "sent", 1);
+}
+
+#[test]
+fn the_host_answers_pings_for_a_running_tenant() {
+    let (backend, wire) = start("", Wire::PORT, "");
+    let ping = |address, wait| {
+        wire.linux
+            .command("ping")
+            .args(["-c1", "-s1001", "-W", wait, address])
+            .output()
+            .unwrap()
+            .status
+            .success()
+    };
+    assert!(!ping("192.0.2.2", "0.3"));
+    wire.linux.ip("neighbour flush all");
+    let _device = backend.device("a");
+    assert!(ping("192.0.2.2", "60") && ping("2001:db8::2", "60"));
+}
+
+#[test]
+fn a_tenant_finds_its_gateway_and_hears_of_closed_ports() {
+    let (backend, wire) = start("", Wire::PORT, "gateways = ['192.0.2.1', 'fe80::1']");
+    for address in [
+        "198.51.100.1/32 dev lo",
+        "2001:db8:1::1/128 dev lo",
+        "fe80::1/64 dev linux0 nodad",
+    ] {
+        wire.linux.ip(&format!("address add {address}"));
+    }
+    // Linux must not answer for the far address, or the gateway would not be needed.
+    wire.linux
+        .enter(|| std::fs::write("/proc/sys/net/ipv4/conf/all/arp_ignore", "1"))
+        .unwrap();
+    let mut a = UdpTenant::new(backend.device("a"), 5000);
+    for (far, port_unreachable) in [("198.51.100.1:9", (3, 3)), ("[2001:db8:1::1]:9", (1, 4))] {
+        let (socket, mut bytes) = (wire.linux.udp(far), [0; 16]);
+        a.send(far, b"far away");
+        assert_eq!(socket.recv(&mut bytes).unwrap(), 8);
+        drop(socket);
+        a.send(far, b"nobody home");
+        assert!(a.udp.wait(&a.receiver, PATIENCE).unwrap());
+        a.receiver.receive(1, |error| {
+            assert_eq!(
+                (error.icmp_error(), error.remote()),
+                (Some(port_unreachable), far.parse().unwrap())
+            )
+        });
+    }
+}
+
+#[test]
+fn a_silent_neighbour_and_a_missing_route_are_counted() {
+    let (backend, _wire) = start("", Wire::PORT, "");
+    let mut a = UdpTenant::new(backend.device("a"), 0);
+    (0..200).for_each(|_| a.send("192.0.2.99:9", b"hello?"));
+    a.send("203.0.113.1:9", b"no gateway");
+    backend.expect_count("a", "drop_no_route", 1);
+    backend.expect_count("a", "drop_no_neighbour", 200);
+    assert_says(
+        backend.weft("status"),
+        &[
+            "tenant a: running",
+            "drop_no_neighbour 200",
+            "guest/0: protocol udp_receive",
+        ],
+    );
+}
+
+#[test]
+fn truncated_and_corrupt_packets_are_counted_and_harm_nothing() {
+    let (backend, wire) = start("", Wire::PORT, "");
+    let (mut a, mut inject) = (UdpTenant::new(backend.device("a"), 7), wire.injector());
+    let sound = frames::udp_to(2, 7, b"sound");
+    (14..sound.len()).for_each(|length| inject(&sound[..length]));
+    backend.expect_count("uplink", "drop_malformed", sound.len() as u64 - 14);
+    inject(&[&sound[..sound.len() - 1], b"!"].concat());
+    backend.expect_count("a", "drop_handler", 1);
+
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..100 {
+        for _ in 0..50 {
+            let mut frame = frames::udp_to(2, 8, &[0; 40]);
+            (0..3).for_each(|_| frame[random.usize(12..60)] = random.u8(..));
+            frame[12..14].copy_from_slice(&[[8, 0], [8, 6], [0x86, 0xdd]][random.usize(..3)]);
+            inject(&frame[..random.usize(14..=frame.len())]);
+        }
+        inject(&sound);
+        while a.receive().1 != b"sound" {}
+    }
+}
+
+#[test]
+fn fragments_and_unclaimed_packets_go_to_the_raw_queue() {
+    let (backend, wire) = start("", Wire::PORT, "");
+    let mut a = UdpTenant::new(backend.device("a"), 7);
+    let mut raw = a.udp.device().open_raw_receiver(64 << 10).unwrap();
+    let socket = wire.linux.udp("192.0.2.1:0");
+    socket.send_to(&[1; 2000], "192.0.2.2:7").unwrap();
+    socket.send_to(&[2; 100], "192.0.2.2:8").unwrap();
+    let mut lengths = Vec::new();
+    while lengths.len() < 3 {
+        assert!(a.udp.device().wait(&[&raw], PATIENCE).unwrap());
+        raw.receive(8, |frame| lengths.push(frame.len()));
+    }
+    assert_eq!(lengths, [1514, 562, 142]);
+}

@@ -1,0 +1,159 @@
+//! Real guests, on stock and on patched QEMU.
+
+use nix::sys::signal::Signal;
+use weft_testbed::{Backend, Qemu, Stream, Vm, VmOptions, Wire, eventually, programs};
+
+use crate::assert_says;
+
+fn start() -> (Backend, Wire) {
+    let wire = Wire::lay();
+    (
+        Backend::start_in(
+            &wire.host,
+            &format!(
+                "{}{}{}",
+                Wire::PORT,
+                Wire::tenant("a", 2),
+                Wire::tenant("b", 3)
+            ),
+        ),
+        wire,
+    )
+}
+
+fn options(backend: &Backend, tenant: &str, qemu: Qemu) -> VmOptions {
+    VmOptions {
+        qemu,
+        socket: Some(backend.socket(tenant)),
+        ..VmOptions::default()
+    }
+}
+
+fn round_trip(wire: &Wire, to: &str, payload: &[u8]) -> Vec<u8> {
+    let (socket, mut answer) = (wire.linux.udp("[::]:0"), [0; 2048]);
+    let length = socket
+        .send_to(payload, to)
+        .and_then(|_| socket.recv(&mut answer))
+        .unwrap();
+    answer[..length].to_vec()
+}
+
+#[test]
+fn two_guests_with_different_handlers_talk_to_each_other_and_to_linux() {
+    let ((backend, wire), shout) = (start(), programs::compile("shout", ""));
+    let mut a = Vm::boot(&VmOptions {
+        without_interrupts: true,
+        ..options(&backend, "a", Qemu::Stock)
+    });
+    let mut b = Vm::boot(&VmOptions {
+        files: vec![shout.path.clone()],
+        ..options(&backend, "b", Qemu::Patched)
+    });
+    b.echo("--handlers /shout.o");
+    for to in ["192.0.2.3:7", "[2001:db8::3]:7"] {
+        assert_eq!(round_trip(&wire, to, b"hello"), b"Hello");
+        assert_says(
+            a.run(&format!(
+                "weft-guest ping --udp {to} --count 50 --size 1400"
+            ))
+            .0,
+            &["50 round trips, none lost"],
+        );
+    }
+    a.echo("");
+    assert_eq!(round_trip(&wire, "192.0.2.2:7", b"hello"), b"hello");
+    assert_ne!(
+        backend.status("a")["programs"][0]["digest"],
+        backend.status("b")["programs"][0]["digest"]
+    );
+    assert_says(
+        a.run("weft-guest echo --udp 8").0,
+        &["another process is driving"],
+    );
+
+    // The guest with interrupts was woken by them.
+    let (interrupts, _) = b.run("cat /sys/class/uio/uio0/event");
+    assert!(
+        interrupts.lines().next().unwrap().parse::<u32>().unwrap() > 20,
+        "{interrupts}"
+    );
+    assert_says(
+        b.run("od -An -tx1 /sys/class/uio/uio0/device/config | grep -c ' 11 .. 02 00'")
+            .0,
+        &["1\n"],
+    );
+}
+
+fn reboot_and_kill_beside_a_stream(victim: Qemu, bystander: Qemu) {
+    let (backend, wire) = start();
+    let (mut a, mut b) = (
+        Vm::boot(&options(&backend, "a", victim)),
+        Vm::boot(&options(&backend, "b", bystander)),
+    );
+    b.echo("");
+    let stream = Stream::from_linux(wire.linux.udp("192.0.2.1:0"), "192.0.2.3:7");
+    let (flood, done) = (
+        wire.linux.udp("192.0.2.1:0"),
+        std::sync::mpsc::channel::<()>(),
+    );
+    std::thread::spawn(move || {
+        while done.1.recv_timeout(std::time::Duration::from_millis(1))
+            == Err(std::sync::mpsc::RecvTimeoutError::Timeout)
+        {
+            let _ = flood.send_to(b"traffic", "192.0.2.2:7");
+        }
+    });
+    for round in 0..4 {
+        if round > 0 {
+            a.reboot();
+        }
+        a.echo("");
+        assert_eq!(round_trip(&wire, "192.0.2.2:7", &[round]), [round]);
+        stream.expect_progress();
+    }
+    a.console.stop(Signal::SIGKILL);
+    eventually("a is detached", || {
+        backend.status("a")["state"] == "detached"
+    });
+    stream.finish();
+    drop(done.0);
+}
+
+#[test]
+fn a_stock_guest_reboots_and_is_killed_while_a_patched_one_loses_nothing() {
+    reboot_and_kill_beside_a_stream(Qemu::Stock, Qemu::Patched);
+}
+
+#[test]
+fn a_patched_guest_reboots_and_is_killed_while_a_stock_one_loses_nothing() {
+    reboot_and_kill_beside_a_stream(Qemu::Patched, Qemu::Stock);
+}
+
+#[test]
+fn guests_on_both_devices_reconnect_to_a_new_backend() {
+    let (mut backend, wire) = start();
+    let mut vms = [("a", Qemu::Stock), ("b", Qemu::Patched)]
+        .map(|(name, qemu)| Vm::boot(&options(&backend, name, qemu)));
+    vms.iter_mut().for_each(|vm| _ = vm.echo(""));
+    backend.restart();
+    for (name, to) in [("a", "192.0.2.2:7"), ("b", "192.0.2.3:7")] {
+        eventually("the guest has replayed its setup", || {
+            backend.status(name)["state"] == "running"
+        });
+        assert_eq!(round_trip(&wire, to, b"again"), b"again");
+    }
+}
+
+#[test]
+fn memory_that_is_not_shared_gets_a_message_that_names_the_fix() {
+    let mut backend = Backend::pair("", "");
+    let mut vm = Vm::boot(&VmOptions {
+        without_shared_memory: true,
+        ..options(&backend, "a", Qemu::Stock)
+    });
+    let (printed, succeeded) = vm.run("weft-guest echo --udp 7");
+    assert_says(printed, &["share=on"]);
+    assert!(!succeeded);
+    drop(vm);
+    backend.process.expect("share=on");
+}

@@ -1,0 +1,171 @@
+//! A `weft serve` with a folder of its own.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+use tempfile::TempDir;
+use weft_guest_driver::{Device, Options};
+
+use crate::{Namespace, Process, binary, eventually};
+
+pub struct Backend {
+    pub process: Process,
+    folder: TempDir,
+    launch: Box<dyn Fn() -> Command>,
+}
+
+impl Backend {
+    /// Two tenants without a port: `a` at 10.0.0.1 and fd00::1, and `b` at 10.0.0.2 and fd00::2.
+    /// `top` goes before them in the config, and `each` into both.
+    pub fn pair_config(top: &str, each: &str) -> String {
+        let tenant = |name, number| {
+            format!(
+                "[[tenant]]\nname = '{name}'\naddresses = ['10.0.0.{number}/24', 'fd00::{number}/64']\n{each}\n"
+            )
+        };
+        format!("{top}\n{}{}", tenant("a", 1), tenant("b", 2))
+    }
+
+    pub fn pair(top: &str, each: &str) -> Self {
+        Self::start(&Self::pair_config(top, each))
+    }
+
+    /// `config` has no `runtime_dir`, and no port.
+    pub fn start(config: &str) -> Self {
+        Self::start_with(config, || Command::new(binary("weft")))
+    }
+
+    pub fn start_in(namespace: &Namespace, config: &str) -> Self {
+        let namespace = namespace.clone();
+        Self::start_with(config, move || namespace.command(binary("weft")))
+    }
+
+    /// `launch` gives a program that takes the arguments of `weft`.
+    pub fn start_with(config: &str, launch: impl Fn() -> Command + 'static) -> Self {
+        let folder = tempfile::Builder::new()
+            .prefix("weft")
+            .tempdir_in("/tmp")
+            .expect("a temporary folder");
+        let config = format!("runtime_dir = {:?}\n{config}", folder.path());
+        std::fs::write(folder.path().join("weft.toml"), config).expect("the config is written");
+        Self {
+            process: serve(launch(), folder.path()),
+            folder,
+            launch: Box::new(launch),
+        }
+    }
+
+    /// Kills the backend outright, and starts another.
+    pub fn restart(&mut self) {
+        self.process.stop(Signal::SIGKILL);
+        self.process = serve((self.launch)(), self.folder());
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn socket(&self, tenant: &str) -> PathBuf {
+        self.folder().join(format!("{tenant}.sock"))
+    }
+
+    pub fn device(&self, tenant: &str) -> Device {
+        Device::connect(self.socket(tenant), &Options::default()).expect("the tenant attaches")
+    }
+
+    /// Starts `weft-guest` as a process.
+    pub fn guest(&self, tenant: &str, arguments: &str) -> Process {
+        let mut command = Command::new(binary("weft-guest"));
+        command
+            .arg("--socket")
+            .arg(self.socket(tenant))
+            .args(arguments.split_whitespace());
+        Process::spawn(command)
+    }
+
+    /// Starts an echo server on UDP port 7, and waits until it serves.
+    pub fn echo(&self, tenant: &str) -> Process {
+        let mut echo = self.guest(tenant, "echo --udp 7 --commands");
+        echo.expect("echoing");
+        echo
+    }
+
+    fn command(&self, arguments: &str) -> Output {
+        let mut command = Command::new(binary("weft"));
+        command
+            .args(arguments.split_whitespace())
+            .arg("--runtime-dir")
+            .arg(self.folder())
+            .output()
+            .expect("weft runs")
+    }
+
+    /// Runs a `weft` command that must succeed.
+    #[track_caller]
+    pub fn weft(&self, arguments: &str) -> String {
+        let output = self.command(arguments);
+        assert!(
+            output.status.success(),
+            "weft {arguments}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        String::from_utf8_lossy(&output.stdout).into_owned()
+    }
+
+    /// Runs a `weft` command that must fail with status 1, and returns its message.
+    #[track_caller]
+    pub fn refusal(&self, arguments: &str) -> String {
+        let output = self.command(arguments);
+        assert_eq!(output.status.code(), Some(1), "weft {arguments}");
+        String::from_utf8_lossy(&output.stderr).into_owned()
+    }
+
+    /// What `weft status` says of a tenant or a port.
+    pub fn status(&self, name: &str) -> Value {
+        let status: Value =
+            serde_json::from_str(&self.weft("status --json")).expect("the status is JSON");
+        let mut all = ["tenants", "ports"]
+            .iter()
+            .filter_map(|list| status[list].as_array())
+            .flatten();
+        all.find(|item| item["name"] == name)
+            .unwrap_or_else(|| panic!("{name} is not in the status"))
+            .clone()
+    }
+
+    pub fn counter(&self, name: &str, counter: &str) -> u64 {
+        self.status(name)["counters"][counter]
+            .as_u64()
+            .unwrap_or_else(|| panic!("there is no counter {counter}"))
+    }
+
+    #[track_caller]
+    pub fn expect_count(&self, name: &str, counter: &str, count: u64) {
+        eventually(&format!("{name} counts {count} {counter}"), || {
+            self.counter(name, counter) >= count
+        });
+        assert_eq!(self.counter(name, counter), count, "{name}: {counter}");
+    }
+
+    /// A number from the backend's `/proc/PID/status`.
+    pub fn fact(&self, name: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))
+            .expect("the backend runs");
+        let line = status
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+        line.and_then(|line| line.split_whitespace().next()?.parse().ok())
+            .unwrap_or_else(|| panic!("there is no {name}"))
+    }
+}
+
+fn serve(mut command: Command, folder: &Path) -> Process {
+    command
+        .args(["serve", "--config"])
+        .arg(folder.join("weft.toml"));
+    let mut process = Process::spawn(command);
+    process.expect("serving");
+    process
+}

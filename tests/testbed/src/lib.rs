@@ -1,0 +1,66 @@
+//! Backends, guests and networks for the tests, the demo and the benchmarks.
+//!
+//! Everything cleans up when it is dropped, and a failure is a panic that says what happened.
+
+mod backend;
+pub mod frames;
+pub mod kernel;
+mod network;
+mod process;
+pub mod programs;
+mod tenant;
+mod vm;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use backend::Backend;
+pub use network::{Namespace, Wire};
+pub use process::Process;
+pub use tenant::{Stream, UdpTenant};
+pub use vm::{Qemu, Vm, VmOptions};
+
+/// Generous, since a machine may be emulating two guests on two cores.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// A path in the repository.
+pub fn source(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../..")
+        .join(path)
+}
+
+/// A program of this build.
+pub fn binary(name: &str) -> PathBuf {
+    let this = std::env::current_exe().expect("the program has a path");
+    let found = this
+        .ancestors()
+        .skip(1)
+        .take(2)
+        .map(|folder| folder.join(name))
+        .find(|path| path.is_file());
+    found.unwrap_or_else(|| panic!("{name} is not built: use `make test`"))
+}
+
+/// Runs a command that must succeed, and returns what it printed.
+pub fn run(command: &mut std::process::Command) -> String {
+    let output = command
+        .output()
+        .unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(
+        output.status.success(),
+        "{command:?}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// Polls for something that sends no event.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}

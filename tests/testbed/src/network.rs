@@ -1,0 +1,135 @@
+//! Network namespaces without names, which vanish with the process that made them.
+#![allow(unsafe_code)]
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Write;
+use std::net::UdpSocket;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::Arc;
+
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::socket::{AddressFamily, LinkAddr, SockFlag, SockType, bind, socket};
+
+use crate::{PATIENCE, eventually, run};
+
+#[derive(Clone)]
+pub struct Namespace(Arc<File>);
+
+impl Namespace {
+    pub fn create() -> Self {
+        let make = || {
+            unshare(CloneFlags::CLONE_NEWNET)
+                .expect("a network namespace needs root, or `unshare -Urn`; `make` sees to that");
+            // Otherwise Linux itself would talk on every link.
+            let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/router_solicitations", "0");
+            let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/accept_dad", "0");
+            File::open("/proc/thread-self/ns/net").expect("/proc is mounted")
+        };
+        let namespace = Self(Arc::new(
+            std::thread::spawn(make).join().expect("a new namespace"),
+        ));
+        namespace.ip("link set lo up");
+        namespace
+    }
+
+    /// Runs `work` on a thread inside. Sockets that it makes stay inside.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let inside = || {
+            setns(&*self.0, CloneFlags::CLONE_NEWNET)
+                .map(|()| work())
+                .expect("the namespace can be entered")
+        };
+        std::thread::scope(|scope| scope.spawn(inside).join())
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let (mut command, namespace) = (Command::new(program), self.0.clone());
+        command.env(
+            "PATH",
+            format!(
+                "{}:/usr/sbin:/sbin",
+                std::env::var("PATH").unwrap_or_default()
+            ),
+        );
+        // SAFETY: the hook makes one system call.
+        unsafe { command.pre_exec(move || Ok(setns(&*namespace, CloneFlags::CLONE_NEWNET)?)) };
+        command
+    }
+
+    pub fn ip(&self, arguments: &str) -> String {
+        run(self.command("ip").args(arguments.split_whitespace()))
+    }
+
+    /// Joins this namespace to another with a veth pair. Both ends are up.
+    pub fn connect(&self, name: &str, other: &Self, other_name: &str) {
+        let path = format!("/proc/{}/fd/{}", std::process::id(), other.0.as_raw_fd());
+        self.ip(&format!(
+            "link add {name} type veth peer name {other_name} netns {path}"
+        ));
+        self.ip(&format!("link set {name} up"));
+        other.ip(&format!("link set {other_name} up"));
+        for (side, name) in [(self, name), (other, other_name)] {
+            eventually("the link is up", || {
+                side.ip(&format!("link show {name}")).contains("state UP")
+            });
+        }
+    }
+
+    pub fn udp(&self, address: &str) -> UdpSocket {
+        let socket = self
+            .enter(|| UdpSocket::bind(address))
+            .unwrap_or_else(|error| panic!("{address}: {error}"));
+        socket.set_read_timeout(Some(PATIENCE)).expect("a timeout");
+        socket
+    }
+}
+
+/// A link from `weft0`, for the backend's port, to a Linux host at 192.0.2.1 and 2001:db8::1.
+pub struct Wire {
+    pub host: Namespace,
+    pub linux: Namespace,
+}
+
+impl Wire {
+    pub const PORT: &str = "[[port]]\nname = 'uplink'\ndpdk = 'net_af_packet0,iface=weft0'\n";
+
+    pub fn lay() -> Self {
+        let (host, linux) = (Namespace::create(), Namespace::create());
+        let _ = host.enter(|| std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1"));
+        host.connect("weft0", &linux, "linux0");
+        linux.ip("address add 192.0.2.1/24 dev linux0");
+        linux.ip("address add 2001:db8::1/64 dev linux0 nodad");
+        Self { host, linux }
+    }
+
+    /// A tenant on the port, with the addresses 192.0.2.`number` and 2001:db8::`number`.
+    pub fn tenant(name: &str, number: u8) -> String {
+        let addresses = format!("['192.0.2.{number}/24', '2001:db8::{number}/64']");
+        format!(
+            "[[tenant]]\nname = '{name}'\nport = 'uplink'\nmac = '02:00:00:00:00:{number:02x}'\naddresses = {addresses}\n"
+        )
+    }
+
+    /// Returns a function that sends a whole frame from the Linux side.
+    pub fn injector(&self) -> impl FnMut(&[u8]) + use<> {
+        let open = || -> nix::Result<OwnedFd> {
+            let socket = socket(
+                AddressFamily::Packet,
+                SockType::Raw,
+                SockFlag::SOCK_CLOEXEC,
+                None,
+            )?;
+            let mut links = nix::ifaddrs::getifaddrs()?
+                .filter(|interface| interface.interface_name == "linux0");
+            let link: Option<LinkAddr> =
+                links.find_map(|interface| interface.address?.as_link_addr().copied());
+            bind(socket.as_raw_fd(), &link.expect("linux0 exists")).map(|()| socket)
+        };
+        let mut socket = File::from(self.linux.enter(open).expect("a packet socket"));
+        move |frame| socket.write_all(frame).expect("the frame is sent")
+    }
+}

@@ -1,0 +1,99 @@
+//! A child process whose output can be waited for.
+#![allow(unsafe_code)]
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::PATIENCE;
+
+pub struct Process {
+    child: Child,
+    lines: Receiver<String>,
+    /// Every line read so far.
+    pub log: String,
+}
+
+impl Process {
+    /// The child dies with the calling thread, however that ends.
+    pub fn spawn(mut command: Command) -> Self {
+        let (reader, writer) = std::io::pipe().expect("a pipe");
+        command
+            .stdin(Stdio::piped())
+            .stdout(writer.try_clone().expect("a pipe"))
+            .stderr(writer);
+        // SAFETY: the hook makes one system call.
+        unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+        let child = command
+            .spawn()
+            .unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        let (sender, lines) = mpsc::channel();
+        std::thread::spawn(move || {
+            let mut lines = BufReader::new(reader).split(b'\n').map_while(Result::ok);
+            lines.try_for_each(|line| {
+                sender.send(String::from_utf8_lossy(&line).trim_end().to_owned())
+            })
+        });
+        Self {
+            child,
+            lines,
+            log: String::new(),
+        }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// The next line that contains `text`.
+    pub fn look_for(&mut self, text: &str, patience: Duration) -> Option<String> {
+        let started = Instant::now();
+        loop {
+            let line = self
+                .lines
+                .recv_timeout(patience.saturating_sub(started.elapsed()))
+                .ok()?;
+            self.log.extend([&line, "\n"]);
+            if line.contains(text) {
+                return Some(line);
+            }
+        }
+    }
+
+    #[track_caller]
+    pub fn expect(&mut self, text: &str) -> String {
+        self.look_for(text, PATIENCE)
+            .unwrap_or_else(|| panic!("no line had {text:?}"))
+    }
+
+    pub fn type_line(&mut self, line: &str) {
+        let input = self.child.stdin.as_mut().expect("standard input is a pipe");
+        writeln!(input, "{line}").expect("the process takes input");
+    }
+
+    pub fn stop(&mut self, signal: Signal) -> ExitStatus {
+        if let Ok(None) = self.child.try_wait() {
+            let _ = kill(Pid::from_raw(self.id() as i32), signal);
+        }
+        self.child.wait().expect("the child can be waited for")
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let status = self.stop(Signal::SIGKILL);
+        if std::thread::panicking() {
+            self.look_for("\0", Duration::from_millis(100));
+            eprintln!(
+                "--- process {} ({status}) printed:\n{}",
+                self.id(),
+                self.log
+            );
+        }
+    }
+}

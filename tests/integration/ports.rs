@@ -161,13 +161,14 @@ fn fragments_and_unclaimed_packets_go_to_the_raw_queue() {
     let (backend, wire) = start("", Wire::PORT, "");
     let mut a = UdpTenant::new(backend.device("a"), 7);
     let mut raw = a.udp.device().open_raw_receiver(64 << 10).unwrap();
-    let socket = wire.linux.udp("192.0.2.1:0");
-    socket.send_to(&[1; 2000], "192.0.2.2:7").unwrap();
-    socket.send_to(&[2; 100], "192.0.2.2:8").unwrap();
+    // Linux would put IPv4 fragments together again for this kind of port.
+    let socket = wire.linux.udp("[2001:db8::1]:0");
+    socket.send_to(&[1; 2000], "[2001:db8::2]:7").unwrap();
+    socket.send_to(&[2; 100], "[2001:db8::2]:8").unwrap();
     let mut lengths = Vec::new();
     while lengths.len() < 3 {
         assert!(a.udp.device().wait(&[&raw], PATIENCE).unwrap());
         raw.receive(8, |frame| lengths.push(frame.len()));
     }
-    assert_eq!(lengths, [1514, 562, 142]);
+    assert_eq!(lengths, [1510, 622, 162]);
 }

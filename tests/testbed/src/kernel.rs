@@ -55,6 +55,9 @@ pub struct Loaded {
     program: c_int,
 }
 
+// SAFETY: a loaded object is only read, and the rest is system calls.
+unsafe impl Sync for Loaded {}
+
 impl Loaded {
     /// Its maps are its own: none is pinned.
     pub fn new(bytes: &[u8]) -> io::Result<Self> {
@@ -84,8 +87,17 @@ impl Loaded {
         }
     }
 
+    /// Puts in those of [`crate::programs::entries`] that the object has maps for.
+    pub fn fill(&self) {
+        for (name, key, value) in crate::programs::entries() {
+            let (Some(map), key, values) = self.prepare(name, &key, &value) else { continue };
+            // SAFETY: both buffers are at least as large as the map's.
+            check(unsafe { bpf_map_update_elem(map, key.as_ptr(), values.as_ptr(), 0) }).expect(name);
+        }
+    }
+
     /// The map, and room for any key and for every CPU's value. Linux knows the real sizes.
-    fn prepare(&self, map: &str, key: &[u8], value: &[u8]) -> (c_int, Vec<u8>, Vec<u8>) {
+    fn prepare(&self, map: &str, key: &[u8], value: &[u8]) -> (Option<c_int>, Vec<u8>, Vec<u8>) {
         let (name, mut key, mut value) = (
             CString::new(map).expect("a name"),
             key.to_vec(),
@@ -95,22 +107,15 @@ impl Loaded {
         value.resize(value.len().next_multiple_of(8), 0);
         // SAFETY: the object is open.
         let map = check(unsafe { bpf_object__find_map_fd_by_name(self.object, name.as_ptr()) })
-            .expect("the map exists");
+            .ok();
         (map, key, value.repeat(libbpf_num_possible_cpus() as usize))
-    }
-
-    /// Gives every CPU's copy the value, which has the map's size.
-    pub fn update(&self, map: &str, key: &[u8], value: &[u8]) -> io::Result<()> {
-        let (map, key, values) = self.prepare(map, key, value);
-        // SAFETY: both buffers are at least as large as the map's.
-        check(unsafe { bpf_map_update_elem(map, key.as_ptr(), values.as_ptr(), 0) }).map(drop)
     }
 
     /// `size` is that of the map's values, and `cpu` is 0 unless the map is per CPU.
     pub fn look_up(&self, map: &str, key: &[u8], size: usize, cpu: usize) -> Option<Vec<u8>> {
         let (map, key, mut values) = self.prepare(map, key, &vec![0; size]);
         // SAFETY: both buffers are at least as large as the map's.
-        check(unsafe { bpf_map_lookup_elem(map, key.as_ptr(), values.as_mut_ptr()) }).ok()?;
+        check(unsafe { bpf_map_lookup_elem(map?, key.as_ptr(), values.as_mut_ptr()) }).ok()?;
         Some(values[cpu * size.next_multiple_of(8)..][..size].to_vec())
     }
 

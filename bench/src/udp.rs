@@ -1,0 +1,153 @@
+//! UDP round trips between two tenants, against Linux's.
+
+use std::hint::black_box;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use weft_testbed::{Backend, PATIENCE, UdpTenant};
+
+use crate::linux_udp::{self, Batch, Link};
+use crate::measure::{Comparison, best, cores, interleave, median, per_cpu_second, pin, repeat_for};
+
+pub const SIZE: usize = 64;
+pub const IN_FLIGHT: usize = 64;
+const RUN: Duration = Duration::from_millis(700);
+const SAMPLES: usize = 50_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    /// The worker and the tenants take turns, and sleep in between.
+    OneCore,
+    /// Both spin.
+    TwoCores,
+}
+
+impl Placement {
+    pub fn config(self, more: &str) -> String {
+        let (core, spin) = if self == Self::OneCore { (cores()[0], 0) } else { (cores()[1], 1000) };
+        Backend::pair_config(&format!("cores = [{core}]\nspin_us = {spin}\n{more}"), "")
+    }
+}
+
+/// Two tenants, which the calling thread drives.
+pub struct Pair {
+    pub client: UdpTenant,
+    pub server: UdpTenant,
+    to: SocketAddr,
+    sleeps: bool,
+    pub backend: Backend,
+}
+
+impl Pair {
+    pub fn new(backend: Backend, placement: Placement) -> Self {
+        let (client, server) = (UdpTenant::new(backend.device("a"), 1), UdpTenant::new(backend.device("b"), 2));
+        Self { client, server, to: SocketAddr::from(([10, 0, 0, 2], 2)), sleeps: placement == Placement::OneCore, backend }
+    }
+
+    fn start(placement: Placement) -> Self {
+        Self::new(Backend::start(&placement.config("")), placement)
+    }
+
+    /// Sends `count` datagrams, echoes them, and reads the echoes.
+    #[inline]
+    pub fn round_trips(&mut self, count: usize) -> u64 {
+        let Self { client, server, .. } = self;
+        (0..count).for_each(|_| client.sender.send(1, self.to, black_box(&[1; SIZE])).expect("there is room"));
+        client.sender.flush();
+        let (mut echoed, mut answered, mut payload) = (0, 0, [0; SIZE]);
+        while answered < count {
+            if self.sleeps {
+                let waiting = if echoed == answered { &mut *server } else { &mut *client };
+                assert!(waiting.udp.wait(&waiting.receiver, PATIENCE).expect("the device works"), "a datagram was lost");
+            }
+            if echoed < count {
+                echoed += server.receiver.receive(count, |datagram| server.sender.reply(&datagram, datagram.payload()).expect("there is room"));
+                server.sender.flush();
+            }
+            if answered < echoed {
+                answered += client.receiver.receive(count, |datagram| datagram.payload().read_bytes(0, black_box(&mut payload)).expect("it is whole"));
+            }
+        }
+        assert_eq!(payload[SIZE - 1], 1);
+        count as u64
+    }
+}
+
+fn linux_throughput(placement: linux_udp::Placement) -> f64 {
+    let link = Link::new(false);
+    let server = || {
+        let (mut batch, socket) = (Batch::new(), &link.server);
+        move || {
+            let count = batch.receive(socket);
+            batch.send(socket, count);
+        }
+    };
+    link.with_server(placement, server, |serve| {
+        let mut batch = Batch::new();
+        batch.send(&link.client, IN_FLIGHT);
+        let step = || {
+            serve();
+            let count = batch.receive(&link.client);
+            batch.send(&link.client, count);
+            count as u64
+        };
+        per_cpu_second(|| repeat_for(RUN, step))
+    })
+}
+
+pub fn throughput() -> Result<Comparison, String> {
+    use linux_udp::Placement::{OneThread, TwoCores, TwoThreadsOneCore};
+    let mut pairs = [Placement::OneCore, Placement::TwoCores].map(Pair::start);
+    let mut weft = |placement: Placement| {
+        pin(&cores()[..1]);
+        per_cpu_second(|| repeat_for(RUN, || pairs[placement as usize].round_trips(IN_FLIGHT)))
+    };
+    let ours = best("Weft", &[Placement::OneCore, Placement::TwoCores], |rate| rate, &mut weft);
+    let theirs = best("Linux", &[OneThread, TwoThreadsOneCore, TwoCores], |rate| rate, linux_throughput);
+    Ok(interleave(7, || weft(ours), || linux_throughput(theirs)))
+}
+
+/// The median, less what reading the clock takes.
+fn median_nanoseconds(mut work: impl FnMut()) -> f64 {
+    let time = |work: &mut dyn FnMut()| {
+        let sample = |_| {
+            let started = Instant::now();
+            work();
+            started.elapsed().as_nanos() as f64
+        };
+        median((0..SAMPLES).map(sample).collect())
+    };
+    time(&mut work) - time(&mut || ())
+}
+
+fn linux_latency(placement: linux_udp::Placement) -> f64 {
+    let link = Link::new(true);
+    let server = || {
+        let (mut bytes, socket) = ([0; SIZE], &link.server);
+        move || _ = socket.recv(&mut bytes).and_then(|_| socket.send(&bytes))
+    };
+    link.with_server(placement, server, |serve| {
+        let mut bytes = [1; SIZE];
+        median_nanoseconds(|| {
+            link.client.send(&bytes).expect("it is sent");
+            serve();
+            while link.client.recv(&mut bytes).is_err() {
+                serve();
+            }
+        })
+    })
+}
+
+pub fn latency() -> Result<Comparison, String> {
+    use linux_udp::Placement::{OneThread, TwoCores};
+    if cores()[0] == cores()[1] {
+        return Err("spinning takes two cores".into());
+    }
+    let mut pair = Pair::start(Placement::TwoCores);
+    let weft = || {
+        pin(&cores()[..1]);
+        median_nanoseconds(|| _ = pair.round_trips(1))
+    };
+    let theirs = best("Linux", &[OneThread, TwoCores], |time| -time, linux_latency);
+    Ok(interleave(9, weft, || linux_latency(theirs)))
+}

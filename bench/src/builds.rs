@@ -37,14 +37,27 @@ fn start(build: &str, config: &str) -> Pair {
         command.env(BUILD, &build);
         command
     };
-    Pair::new(Backend::start_with(&Placement::OneCore.config(config), launch), Placement::OneCore)
+    Pair::new(
+        Backend::start_with(&Placement::OneCore.config(config), launch),
+        Placement::OneCore,
+    )
 }
 
 /// Datagrams sent and delivered, for each second that the worker charged to the two tenants.
 fn rate(pair: &mut Pair) -> f64 {
     let charged = |pair: &mut Pair| {
         let tenants = [&mut pair.client, &mut pair.server];
-        tenants.map(|tenant| tenant.udp.device().counters().expect("the device works").get(Counter::Cycles)).iter().sum::<u64>()
+        tenants
+            .map(|tenant| {
+                tenant
+                    .udp
+                    .device()
+                    .counters()
+                    .expect("the device works")
+                    .get(Counter::Cycles)
+            })
+            .iter()
+            .sum::<u64>()
     };
     // SAFETY: every x86-64 CPU has the instruction.
     let stamp = || unsafe { std::arch::x86_64::_rdtsc() };
@@ -56,10 +69,15 @@ fn rate(pair: &mut Pair) -> f64 {
 
 /// Where code and queues happen to lie moves the rate, so each side is started several times.
 fn compare(weft: (&str, &str), peer: (&str, &str)) -> Result<Comparison, String> {
-    let [mut ours, mut theirs] = [weft, peer].map(|(build, config)| [(); 5].map(|()| start(build, config)));
+    let [mut ours, mut theirs] =
+        [weft, peer].map(|(build, config)| [(); 5].map(|()| start(build, config)));
     pin(&cores()[..1]);
     let (mut first, mut second) = ((0..5).cycle(), (0..5).cycle());
-    Ok(interleave(75, || rate(&mut ours[first.next().unwrap_or(0)]), || rate(&mut theirs[second.next().unwrap_or(0)])))
+    Ok(interleave(
+        75,
+        || rate(&mut ours[first.next().unwrap_or(0)]),
+        || rate(&mut theirs[second.next().unwrap_or(0)]),
+    ))
 }
 
 pub fn separate() -> Result<Comparison, String> {
@@ -74,8 +92,14 @@ pub fn keys() -> Result<Comparison, String> {
 }
 
 pub fn native() -> Result<Comparison, String> {
-    let udp = weft_admission::admit(weft_protos::udp::OBJECT, &Policy::default()).expect("UDP is admitted");
-    let MapShape { kind, key_size, value_size, max_entries } = udp.summary().maps[0].shape;
+    let udp = weft_admission::admit(weft_protos::udp::OBJECT, &Policy::default())
+        .expect("UDP is admitted");
+    let MapShape {
+        kind,
+        key_size,
+        value_size,
+        max_entries,
+    } = udp.summary().maps[0].shape;
     let offsets = [
         ("RUN_CONTEXT", offset_of!(Run<'_, '_>, context)),
         ("RUN_DATA", Run::DATA_AT[0]),
@@ -85,8 +109,23 @@ pub fn native() -> Result<Comparison, String> {
     ];
     let bitcode = tempfile::NamedTempFile::new().expect("a temporary file");
     let mut clang = programs::clang();
-    clang.args(["-O3", "-march=native", "-std=gnu23", "-fno-strict-aliasing", "-fPIC", "-emit-llvm", "-c", "-o"]).arg(bitcode.path());
+    clang
+        .args([
+            "-O3",
+            "-march=native",
+            "-std=gnu23",
+            "-fno-strict-aliasing",
+            "-fPIC",
+            "-emit-llvm",
+            "-c",
+            "-o",
+        ])
+        .arg(bitcode.path());
     clang.args(offsets.map(|(name, offset)| format!("-D{name}={offset}")));
-    run(clang.arg(format!("-DMAP_SHAPE={kind},{key_size},{value_size},{max_entries}")).arg(source("bench/native.c")));
+    run(clang
+        .arg(format!(
+            "-DMAP_SHAPE={kind},{key_size},{value_size},{max_entries}"
+        ))
+        .arg(source("bench/native.c")));
     compare(("", ""), (&bitcode.path().to_string_lossy(), ""))
 }

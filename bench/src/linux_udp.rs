@@ -37,26 +37,51 @@ pub struct Batch {
 impl Batch {
     pub fn new() -> Self {
         let mut bytes = vec![[1; SIZE]; IN_FLIGHT];
-        let mut vectors: Vec<_> = bytes.iter_mut().map(|bytes| libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: SIZE }).collect();
+        let mut vectors: Vec<_> = bytes
+            .iter_mut()
+            .map(|bytes| libc::iovec {
+                iov_base: bytes.as_mut_ptr().cast(),
+                iov_len: SIZE,
+            })
+            .collect();
         let header = |vector: &mut libc::iovec| {
             // SAFETY: zeros are an empty header.
             let mut header: libc::mmsghdr = unsafe { std::mem::zeroed() };
             (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (vector, 1);
             header
         };
-        Self { headers: vectors.iter_mut().map(header).collect(), _vectors: vectors, _bytes: bytes }
+        Self {
+            headers: vectors.iter_mut().map(header).collect(),
+            _vectors: vectors,
+            _bytes: bytes,
+        }
     }
 
     pub fn send(&mut self, socket: &UdpSocket, count: usize) {
         // SAFETY: each header points to a buffer of this batch.
-        let sent = unsafe { libc::sendmmsg(socket.as_raw_fd(), self.headers[..count].as_mut_ptr(), count as u32, 0) };
+        let sent = unsafe {
+            libc::sendmmsg(
+                socket.as_raw_fd(),
+                self.headers[..count].as_mut_ptr(),
+                count as u32,
+                0,
+            )
+        };
         assert_eq!(sent, count as i32);
     }
 
     /// Waits for the first datagram, for a while, and takes any others that are there.
     pub fn receive(&mut self, socket: &UdpSocket) -> usize {
         // SAFETY: as above.
-        let count = unsafe { libc::recvmmsg(socket.as_raw_fd(), self.headers.as_mut_ptr(), IN_FLIGHT as u32, libc::MSG_WAITFORONE, std::ptr::null_mut()) };
+        let count = unsafe {
+            libc::recvmmsg(
+                socket.as_raw_fd(),
+                self.headers.as_mut_ptr(),
+                IN_FLIGHT as u32,
+                libc::MSG_WAITFORONE,
+                std::ptr::null_mut(),
+            )
+        };
         count.max(0) as usize
     }
 }
@@ -69,15 +94,30 @@ impl Link {
         far.ip("address add 10.0.0.2/24 dev far");
         let (client, server) = (near.udp("10.0.0.1:1"), far.udp("10.0.0.2:2"));
         for (socket, peer) in [(&client, "10.0.0.2:2"), (&server, "10.0.0.1:1")] {
-            socket.connect(peer).and_then(|()| socket.set_nonblocking(spins)).expect("the sockets connect");
-            socket.set_read_timeout(Some(Duration::from_millis(20))).expect("a timeout");
+            socket
+                .connect(peer)
+                .and_then(|()| socket.set_nonblocking(spins))
+                .expect("the sockets connect");
+            socket
+                .set_read_timeout(Some(Duration::from_millis(20)))
+                .expect("a timeout");
             setsockopt(socket, sockopt::RcvBuf, &(1 << 20)).expect("a larger buffer");
         }
-        Self { client, server, far, _near: near }
+        Self {
+            client,
+            server,
+            far,
+            _near: near,
+        }
     }
 
     /// Runs `client`, which is handed the server's step to call if there is no thread to do it.
-    pub fn with_server<T, S: FnMut()>(&self, placement: Placement, server: impl Fn() -> S + Sync, client: impl FnOnce(&mut dyn FnMut()) -> T) -> T {
+    pub fn with_server<T, S: FnMut()>(
+        &self,
+        placement: Placement,
+        server: impl Fn() -> S + Sync,
+        client: impl FnOnce(&mut dyn FnMut()) -> T,
+    ) -> T {
         let (stop, [first, second]) = (AtomicBool::new(false), cores());
         pin(&[first]);
         if placement == Placement::OneThread {
@@ -85,7 +125,11 @@ impl Link {
         }
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                pin(&[if placement == Placement::TwoCores { second } else { first }]);
+                pin(&[if placement == Placement::TwoCores {
+                    second
+                } else {
+                    first
+                }]);
                 let mut step = server();
                 while !stop.load(Ordering::Relaxed) {
                     step();

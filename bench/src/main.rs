@@ -30,34 +30,88 @@ struct Benchmark {
     run: fn() -> Result<Comparison, String>,
 }
 
-const fn benchmark(name: &'static str, unit: &'static str, target: Target, run: fn() -> Result<Comparison, String>) -> Benchmark {
-    Benchmark { name, unit, target, run }
+const fn benchmark(
+    name: &'static str,
+    unit: &'static str,
+    target: Target,
+    run: fn() -> Result<Comparison, String>,
+) -> Benchmark {
+    Benchmark {
+        name,
+        unit,
+        target,
+        run,
+    }
 }
 
 const BENCHMARKS: [Benchmark; 9] = [
-    benchmark("udp_rr_vs_linux", "round trips per CPU-second", Target::AtLeast(10.0), udp::throughput),
+    benchmark(
+        "udp_rr_vs_linux",
+        "round trips per CPU-second",
+        Target::AtLeast(10.0),
+        udp::throughput,
+    ),
     benchmark("rtt_vs_linux", "ns", Target::AtMost(0.25), udp::latency),
-    benchmark("joint_vs_separate", "packets per second", Target::AtLeast(1.25), builds::separate),
-    benchmark("jit_vs_native", "packets per second", Target::AtLeast(0.95), builds::native),
-    benchmark("xdp_vs_kernel", "packets per second", Target::AtLeast(1.5), xdp::kernel),
-    benchmark("confined_vs_open", "packets per second", Target::AtLeast(0.95), xdp::open),
+    benchmark(
+        "joint_vs_separate",
+        "packets per second",
+        Target::AtLeast(1.25),
+        builds::separate,
+    ),
+    benchmark(
+        "jit_vs_native",
+        "packets per second",
+        Target::AtLeast(0.95),
+        builds::native,
+    ),
+    benchmark(
+        "xdp_vs_kernel",
+        "packets per second",
+        Target::AtLeast(1.5),
+        xdp::kernel,
+    ),
+    benchmark(
+        "confined_vs_open",
+        "packets per second",
+        Target::AtLeast(0.95),
+        xdp::open,
+    ),
     benchmark("swap_vs_kernel", "ns", Target::AtMost(1.0), swap::compare),
-    benchmark("hardened_vs_plain", "packets per second", Target::None, xdp::hardened),
-    benchmark("keys_vs_plain", "packets per second", Target::None, builds::keys),
+    benchmark(
+        "hardened_vs_plain",
+        "packets per second",
+        Target::None,
+        xdp::hardened,
+    ),
+    benchmark(
+        "keys_vs_plain",
+        "packets per second",
+        Target::None,
+        builds::keys,
+    ),
 ];
 
 fn run(benchmark: &Benchmark) -> Option<Value> {
     println!("{}", benchmark.name);
-    let outcome = std::thread::spawn(benchmark.run).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-    let Comparison { weft, peer, ratio } = outcome.inspect_err(|reason| println!("  SKIPPED: {reason}")).ok()?;
+    let outcome = std::thread::spawn(benchmark.run)
+        .join()
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    let Comparison { weft, peer, ratio } = outcome
+        .inspect_err(|reason| println!("  SKIPPED: {reason}"))
+        .ok()?;
     let verdict = |is_met| if is_met { "met" } else { "MISSED" };
     let target = match benchmark.target {
         Target::AtLeast(least) => format!(" (at least {least}: {})", verdict(ratio >= least)),
         Target::AtMost(most) => format!(" (at most {most}: {})", verdict(ratio <= most)),
         Target::None => String::new(),
     };
-    println!("  Weft {weft:.0}, peer {peer:.0} {}; ratio {ratio:.3}{target}", benchmark.unit);
-    Some(json!({ "name": benchmark.name, "weft": weft, "peer": peer, "unit": benchmark.unit, "ratio": ratio }))
+    println!(
+        "  Weft {weft:.0}, peer {peer:.0} {}; ratio {ratio:.3}{target}",
+        benchmark.unit
+    );
+    Some(
+        json!({ "name": benchmark.name, "weft": weft, "peer": peer, "unit": benchmark.unit, "ratio": ratio }),
+    )
 }
 
 fn main() -> ExitCode {
@@ -65,14 +119,22 @@ fn main() -> ExitCode {
     if only.as_deref() == Some("serve") {
         return builds::serve();
     }
-    let chosen: Vec<_> = BENCHMARKS.iter().filter(|benchmark| only.as_ref().is_none_or(|only| only == benchmark.name)).collect();
+    let chosen: Vec<_> = BENCHMARKS
+        .iter()
+        .filter(|benchmark| only.as_ref().is_none_or(|only| only == benchmark.name))
+        .collect();
     if chosen.is_empty() {
-        eprintln!("there is no such benchmark: choose from {:?}", BENCHMARKS.map(|benchmark| benchmark.name));
+        eprintln!(
+            "there is no such benchmark: choose from {:?}",
+            BENCHMARKS.map(|benchmark| benchmark.name)
+        );
         return ExitCode::from(2);
     }
     measure::cores();
     let results: Value = chosen.into_iter().filter_map(run).collect();
     let folder = weft_testbed::source("target/bench");
-    std::fs::create_dir_all(&folder).and_then(|()| std::fs::write(folder.join("results.json"), format!("{results:#}\n"))).expect("the results are written");
+    std::fs::create_dir_all(&folder)
+        .and_then(|()| std::fs::write(folder.join("results.json"), format!("{results:#}\n")))
+        .expect("the results are written");
     ExitCode::SUCCESS
 }

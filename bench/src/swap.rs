@@ -14,34 +14,74 @@ use crate::udp::{Pair, Placement};
 pub fn compare() -> Result<Comparison, String> {
     kernel::obstacle().map_or(Ok(()), Err)?;
     let new = programs::compile("corpus/flow_counter", "");
-    let old = programs::compile_text("#include \"xdp.h\"\nSEC(\"xdp\") int block(struct xdp_md *ctx) { return ipv4_of(ctx) ? XDP_DROP : XDP_PASS; }", "");
+    let old = programs::compile_text(
+        "#include \"xdp.h\"\nSEC(\"xdp\") int block(struct xdp_md *ctx) { return ipv4_of(ctx) ? XDP_DROP : XDP_PASS; }",
+        "",
+    );
     let folder = tempfile::tempdir().expect("a temporary folder");
-    for command in ["keygen key".into(), format!("certify {new} --key key.key -o new.cert"), "registry push registry new new.cert".into()] {
-        run(Command::new(binary("weft")).args(command.split(' ')).current_dir(&folder));
+    for command in [
+        "keygen key".into(),
+        format!("certify {new} --key key.key -o new.cert"),
+        "registry push registry new new.cert".into(),
+    ] {
+        run(Command::new(binary("weft"))
+            .args(command.split(' '))
+            .current_dir(&folder));
     }
-    let admission = format!("[admission]\ntrusted_keys = [{:?}]\nregistry = {:?}", folder.path().join("key.pub"), folder.path().join("registry"));
-    let mut pair = Pair::new(Backend::start(&Placement::OneCore.config(&admission)), Placement::OneCore);
+    let admission = format!(
+        "[admission]\ntrusted_keys = [{:?}]\nregistry = {:?}",
+        folder.path().join("key.pub"),
+        folder.path().join("registry")
+    );
+    let mut pair = Pair::new(
+        Backend::start(&Placement::OneCore.config(&admission)),
+        Placement::OneCore,
+    );
     pair.backend.process.expect("`new` is compiled");
-    let slot = pair.server.udp.device().load(Source::Object(&old.bytes)).expect("it loads");
+    let slot = pair
+        .server
+        .udp
+        .device()
+        .load(Source::Object(&old.bytes))
+        .expect("it loads");
     let weft = || {
         let device = pair.server.udp.device();
-        device.replace(slot, Source::Object(&old.bytes)).expect("it loads");
+        device
+            .replace(slot, Source::Object(&old.bytes))
+            .expect("it loads");
         let started = Instant::now();
-        device.replace(slot, Source::Named("new")).expect("it loads");
+        device
+            .replace(slot, Source::Named("new"))
+            .expect("it loads");
         pair.client.send("10.0.0.2:2", &[0; 64]);
         pair.server.receive();
         started.elapsed().as_nanos() as f64
     };
 
-    let (link, blocker) = (Link::new(true), kernel::Loaded::new(&old.bytes).expect("Linux loads it"));
+    let (link, blocker) = (
+        Link::new(true),
+        kernel::Loaded::new(&old.bytes).expect("Linux loads it"),
+    );
     let swap = || {
         let interface = nix::net::if_::if_nametoindex("far").expect("the interface exists");
         blocker.attach(interface).expect("it attaches");
-        let started = Instant::now();
-        let loaded = kernel::Loaded::new(&new.bytes).expect("Linux loads it");
-        loaded.attach(interface).and_then(|()| link.client.send(&[0; 64])).expect("it attaches");
-        while link.server.recv(&mut [0; 64]).is_err() {}
-        started.elapsed().as_nanos() as f64
+        while link.server.recv(&mut [0; 64]).is_ok() {}
+        // Packets pass before the call that attaches returns, so another thread looks for the first.
+        std::thread::scope(|scope| {
+            let first = scope.spawn(|| {
+                while link
+                    .client
+                    .send(&[0; 64])
+                    .and_then(|_| link.server.recv(&mut [0; 64]))
+                    .is_err()
+                {}
+                Instant::now()
+            });
+            let started = Instant::now();
+            let loaded = kernel::Loaded::new(&new.bytes).expect("Linux loads it");
+            loaded.attach(interface).expect("it attaches");
+            (first.join().expect("a packet passes") - started).as_nanos() as f64
+        })
     };
     pin(&cores());
     Ok(interleave(41, weft, || link.far.enter(swap)))

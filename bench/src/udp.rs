@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use weft_testbed::{Backend, PATIENCE, UdpTenant};
 
 use crate::linux_udp::{self, Batch, Link};
-use crate::measure::{Comparison, best, cores, interleave, median, per_cpu_second, pin, repeat_for};
+use crate::measure::{
+    Comparison, best, cores, interleave, median, per_cpu_second, pin, repeat_for,
+};
 
 pub const SIZE: usize = 64;
 pub const IN_FLIGHT: usize = 64;
@@ -24,7 +26,11 @@ pub enum Placement {
 
 impl Placement {
     pub fn config(self, more: &str) -> String {
-        let (core, spin) = if self == Self::OneCore { (cores()[0], 0) } else { (cores()[1], 1000) };
+        let (core, spin) = if self == Self::OneCore {
+            (cores()[0], 0)
+        } else {
+            (cores()[1], 1000)
+        };
         Backend::pair_config(&format!("cores = [{core}]\nspin_us = {spin}\n{more}"), "")
     }
 }
@@ -40,8 +46,17 @@ pub struct Pair {
 
 impl Pair {
     pub fn new(backend: Backend, placement: Placement) -> Self {
-        let (client, server) = (UdpTenant::new(backend.device("a"), 1), UdpTenant::new(backend.device("b"), 2));
-        Self { client, server, to: SocketAddr::from(([10, 0, 0, 2], 2)), sleeps: placement == Placement::OneCore, backend }
+        let (client, server) = (
+            UdpTenant::new(backend.device("a"), 1),
+            UdpTenant::new(backend.device("b"), 2),
+        );
+        Self {
+            client,
+            server,
+            to: SocketAddr::from(([10, 0, 0, 2], 2)),
+            sleeps: placement == Placement::OneCore,
+            backend,
+        }
     }
 
     fn start(placement: Placement) -> Self {
@@ -52,20 +67,45 @@ impl Pair {
     #[inline]
     pub fn round_trips(&mut self, count: usize) -> u64 {
         let Self { client, server, .. } = self;
-        (0..count).for_each(|_| client.sender.send(1, self.to, black_box(&[1; SIZE])).expect("there is room"));
+        (0..count).for_each(|_| {
+            client
+                .sender
+                .send(1, self.to, black_box(&[1; SIZE]))
+                .expect("there is room")
+        });
         client.sender.flush();
         let (mut echoed, mut answered, mut payload) = (0, 0, [0; SIZE]);
         while answered < count {
             if self.sleeps {
-                let waiting = if echoed == answered { &mut *server } else { &mut *client };
-                assert!(waiting.udp.wait(&waiting.receiver, PATIENCE).expect("the device works"), "a datagram was lost");
+                let waiting = if echoed == answered {
+                    &mut *server
+                } else {
+                    &mut *client
+                };
+                assert!(
+                    waiting
+                        .udp
+                        .wait(&waiting.receiver, PATIENCE)
+                        .expect("the device works"),
+                    "a datagram was lost"
+                );
             }
             if echoed < count {
-                echoed += server.receiver.receive(count, |datagram| server.sender.reply(&datagram, datagram.payload()).expect("there is room"));
+                echoed += server.receiver.receive(count, |datagram| {
+                    server
+                        .sender
+                        .reply(&datagram, datagram.payload())
+                        .expect("there is room")
+                });
                 server.sender.flush();
             }
             if answered < echoed {
-                answered += client.receiver.receive(count, |datagram| datagram.payload().read_bytes(0, black_box(&mut payload)).expect("it is whole"));
+                answered += client.receiver.receive(count, |datagram| {
+                    datagram
+                        .payload()
+                        .read_bytes(0, black_box(&mut payload))
+                        .expect("it is whole")
+                });
             }
         }
         assert_eq!(payload[SIZE - 1], 1);
@@ -102,8 +142,18 @@ pub fn throughput() -> Result<Comparison, String> {
         pin(&cores()[..1]);
         per_cpu_second(|| repeat_for(RUN, || pairs[placement as usize].round_trips(IN_FLIGHT)))
     };
-    let ours = best("Weft", &[Placement::OneCore, Placement::TwoCores], |rate| rate, &mut weft);
-    let theirs = best("Linux", &[OneThread, TwoThreadsOneCore, TwoCores], |rate| rate, linux_throughput);
+    let ours = best(
+        "Weft",
+        &[Placement::OneCore, Placement::TwoCores],
+        |rate| rate,
+        &mut weft,
+    );
+    let theirs = best(
+        "Linux",
+        &[OneThread, TwoThreadsOneCore, TwoCores],
+        |rate| rate,
+        linux_throughput,
+    );
     Ok(interleave(7, || weft(ours), || linux_throughput(theirs)))
 }
 

@@ -15,27 +15,51 @@ use weft_testbed::{frames, kernel, programs};
 
 use crate::measure::{Comparison, cores, interleave, pin};
 
-/// Fewer than a packet's time to live, which the router counts down.
-const REPEAT: usize = 200;
+/// Enough for Linux's caches to warm up again after it has patched the call to the program.
+const REPEAT: usize = 20_000;
 const BURST: usize = 25;
 const BUFFER: usize = 2240;
-const ROUNDS: usize = 21;
+const ROUNDS: usize = 15;
 
 fn objects() -> Vec<(&'static str, Vec<u8>)> {
     let filters = ["alw_all", "dny_udp"].map(|name| (name, programs::xdp_filter(name)));
-    let own = ["flow_counter", "encapsulator", "prefix_router", "payload_scan"];
-    filters.into_iter().chain(own.map(|name| (name, programs::compile(&format!("corpus/{name}"), "").bytes))).collect()
+    let own = [
+        "flow_counter",
+        "encapsulator",
+        "prefix_router",
+        "payload_scan",
+    ];
+    filters
+        .into_iter()
+        .chain(own.map(|name| {
+            (
+                name,
+                programs::compile(&format!("corpus/{name}"), "-DCHECK_TTL=0").bytes,
+            )
+        }))
+        .collect()
 }
 
 fn packets() -> Vec<Vec<u8>> {
-    frames::varied(1, 512, &[18, 18, 64, 128, 512, 1400])
+    frames::varied(1, 40, &[18, 18, 64, 128, 512, 1400])
 }
 
-fn instance(object: &[u8], compile: impl Fn(&Program) -> Result<Vec<u8>, weft_jit::Error>) -> Instance {
-    let program = weft_admission::admit(object, &Policy::default()).expect("the program is verified");
+fn instance(
+    object: &[u8],
+    compile: impl Fn(&Program) -> Result<Vec<u8>, weft_jit::Error>,
+) -> Instance {
+    let program =
+        weft_admission::admit(object, &Policy::default()).expect("the program is verified");
     // SAFETY: the code is this program's, which is verified and the benchmark's own.
-    let image = unsafe { Image::load(&compile(&program).expect("it compiles"), program.summary().clone(), &[]) };
-    let instance = Instance::compiled(Arc::new(image.expect("it loads")), 0).expect("there is memory");
+    let image = unsafe {
+        Image::load(
+            &compile(&program).expect("it compiles"),
+            program.summary().clone(),
+            &[],
+        )
+    };
+    let instance =
+        Instance::compiled(Arc::new(image.expect("it loads")), 0).expect("there is memory");
     programs::fill(&instance);
     instance
 }
@@ -48,16 +72,27 @@ fn joint(program: &Program) -> Result<Vec<u8>, weft_jit::Error> {
 fn weft_rate(instance: &mut Instance, frames: &[Vec<u8>]) -> f64 {
     let (mut memory, mut seconds) = (vec![0; BURST * BUFFER], 0.0);
     let memory = Shared::from_bytes(&mut memory);
-    let buffers: [_; BURST] = std::array::from_fn(|index| memory.range(index * BUFFER, BUFFER).unwrap_or_default());
+    let buffers: [_; BURST] =
+        std::array::from_fn(|index| memory.range(index * BUFFER, BUFFER).unwrap_or_default());
     let mut packets = [Packet::default(); BURST];
     for frame in frames {
         let (mut start, mut length) = (HEADROOM + 40, frame.len());
-        buffers.iter().for_each(|buffer| _ = buffer.write_bytes(start, frame));
+        buffers
+            .iter()
+            .for_each(|buffer| _ = buffer.write_bytes(start, frame));
         let started = Instant::now();
         for _ in 0..REPEAT / BURST {
-            packets.iter_mut().zip(buffers).for_each(|(packet, buffer)| *packet = Packet::new(buffer, start, length).expect("it fits"));
+            packets
+                .iter_mut()
+                .zip(buffers)
+                .for_each(|(packet, buffer)| {
+                    *packet = Packet::new(buffer, start, length).expect("it fits")
+                });
             instance.run_burst(&mut packets);
-            (start, length) = (start.saturating_add_signed(packets[0].moved()), packets[0].bytes().len());
+            (start, length) = (
+                start.saturating_add_signed(packets[0].moved()),
+                packets[0].bytes().len(),
+            );
         }
         seconds += started.elapsed().as_secs_f64();
     }
@@ -65,9 +100,21 @@ fn weft_rate(instance: &mut Instance, frames: &[Vec<u8>]) -> f64 {
     (frames.len() * REPEAT) as f64 / seconds
 }
 
-fn kernel_rate(loaded: &kernel::Loaded, frames: &[Vec<u8>]) -> f64 {
-    let times = frames.iter().map(|frame| loaded.run(frame, REPEAT as u32).expect("Linux runs it").2.as_secs_f64());
-    frames.len() as f64 / times.sum::<f64>()
+/// Linux's loop reads the clock for every packet, which takes longer than most programs. So what
+/// `empty` takes is subtracted, down to a nanosecond; Weft's own loop stays in its time.
+fn kernel_rate(loaded: &kernel::Loaded, empty: &kernel::Loaded, frames: &[Vec<u8>]) -> f64 {
+    let time = |program: &kernel::Loaded, frame: &[u8]| {
+        program
+            .run(frame, REPEAT as u32)
+            .expect("Linux runs it")
+            .2
+            .as_secs_f64()
+    };
+    let (whole, loops): (Vec<_>, Vec<_>) = frames
+        .iter()
+        .map(|frame| (time(loaded, frame), time(empty, frame)))
+        .unzip();
+    1.0 / ((whole.iter().sum::<f64>() - loops.iter().sum::<f64>()) / frames.len() as f64).max(1e-9)
 }
 
 fn each(mut compare: impl FnMut(&[u8], &[Vec<u8>]) -> Comparison) -> Vec<Comparison> {
@@ -75,46 +122,89 @@ fn each(mut compare: impl FnMut(&[u8], &[Vec<u8>]) -> Comparison) -> Vec<Compari
     pin(&cores()[..1]);
     let one = |(name, object): &(&str, Vec<u8>)| {
         let result = compare(object, &frames);
-        println!("  {name}: {:.1} ns against {:.1}; ratio {:.3}", 1e9 / result.weft, 1e9 / result.peer, result.ratio);
+        println!(
+            "  {name}: {:.1} ns against {:.1}; ratio {:.3}",
+            1e9 / result.weft,
+            1e9 / result.peer,
+            result.ratio
+        );
         result
     };
     objects.iter().map(one).collect()
 }
 
 fn geometric_mean(all: &[Comparison]) -> Comparison {
-    let mean = |pick: fn(&Comparison) -> f64| all.iter().map(pick).product::<f64>().powf(1.0 / all.len() as f64);
-    Comparison { weft: mean(|one| one.weft), peer: mean(|one| one.peer), ratio: mean(|one| one.ratio) }
+    let mean = |pick: fn(&Comparison) -> f64| {
+        all.iter()
+            .map(pick)
+            .product::<f64>()
+            .powf(1.0 / all.len() as f64)
+    };
+    Comparison {
+        weft: mean(|one| one.weft),
+        peer: mean(|one| one.peer),
+        ratio: mean(|one| one.ratio),
+    }
 }
 
-fn against_weft(first: impl Fn(&Program) -> Result<Vec<u8>, weft_jit::Error>, second: impl Fn(&Program) -> Result<Vec<u8>, weft_jit::Error>) -> Vec<Comparison> {
+fn against_weft(
+    first: impl Fn(&Program) -> Result<Vec<u8>, weft_jit::Error>,
+    second: impl Fn(&Program) -> Result<Vec<u8>, weft_jit::Error>,
+) -> Vec<Comparison> {
     each(|object, frames| {
         let (mut ours, mut theirs) = (instance(object, &first), instance(object, &second));
-        interleave(ROUNDS, || weft_rate(&mut ours, frames), || weft_rate(&mut theirs, frames))
+        interleave(
+            ROUNDS,
+            || weft_rate(&mut ours, frames),
+            || weft_rate(&mut theirs, frames),
+        )
     })
 }
 
 pub fn kernel() -> Result<Comparison, String> {
     kernel::obstacle().map_or(Ok(()), Err)?;
-    if std::fs::read_to_string("/proc/sys/net/core/bpf_jit_enable").is_ok_and(|setting| setting.trim() == "0") {
+    if std::fs::read_to_string("/proc/sys/net/core/bpf_jit_enable")
+        .is_ok_and(|setting| setting.trim() == "0")
+    {
         return Err("Linux's JIT is off: set net.core.bpf_jit_enable".into());
     }
-    let compare = |object: &[u8], frames: &[Vec<u8>]| {
-        let (mut ours, theirs) = (instance(object, joint), kernel::Loaded::new(object).expect("Linux loads it"));
+    let empty = programs::compile_text(
+        "#include \"xdp.h\"\nSEC(\"xdp\") int pass(void) { return XDP_PASS; }",
+        "",
+    );
+    let empty = kernel::Loaded::new(&empty.bytes).expect("Linux loads it");
+    Ok(geometric_mean(&each(|object, frames| {
+        let (mut ours, theirs) = (
+            instance(object, joint),
+            kernel::Loaded::new(object).expect("Linux loads it"),
+        );
         theirs.fill();
-        interleave(ROUNDS / 3, || weft_rate(&mut ours, frames), || kernel_rate(&theirs, frames))
-    };
-    let empty = compare(&programs::compile_text("#include \"xdp.h\"\nSEC(\"xdp\") int pass(void) { return XDP_PASS; }", "").bytes, &packets());
-    println!("  an empty program, which is the two loops alone: {:.1} ns against {:.1}", 1e9 / empty.weft, 1e9 / empty.peer);
-    let all = each(compare);
-    let net = |one: &Comparison| Comparison { ratio: (1.0 / one.peer - 1.0 / empty.peer) * one.weft, ..*one };
-    println!("  with Linux's loop taken off its times, and Weft's left on: ratio {:.3}", geometric_mean(&all.iter().map(net).collect::<Vec<_>>()).ratio);
-    Ok(geometric_mean(&all))
+        interleave(
+            ROUNDS / 5,
+            || weft_rate(&mut ours, frames),
+            || kernel_rate(&theirs, &empty, frames),
+        )
+    })))
 }
 
 pub fn open() -> Result<Comparison, String> {
-    against_weft(joint, peers::open).into_iter().min_by(|a, b| a.ratio.total_cmp(&b.ratio)).ok_or_else(String::new)
+    against_weft(joint, peers::open)
+        .into_iter()
+        .min_by(|a, b| a.ratio.total_cmp(&b.ratio))
+        .ok_or_else(String::new)
 }
 
 pub fn hardened() -> Result<Comparison, String> {
-    Ok(geometric_mean(&against_weft(|program| weft_jit::compile(program, Options { harden: true, ..Options::default() }), joint)))
+    Ok(geometric_mean(&against_weft(
+        |program| {
+            weft_jit::compile(
+                program,
+                Options {
+                    harden: true,
+                    ..Options::default()
+                },
+            )
+        },
+        joint,
+    )))
 }

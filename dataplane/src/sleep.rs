@@ -4,8 +4,8 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
@@ -14,6 +14,8 @@ use nix::sys::time::TimeSpec;
 
 pub struct Alarm {
     asleep: AtomicBool,
+    /// Looking at this is cheaper than looking into an empty channel.
+    jobs: AtomicUsize,
     bell: EventFd,
     epoll: Epoll,
 }
@@ -23,6 +25,7 @@ impl Alarm {
         let bell = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
         let alarm = Self {
             asleep: AtomicBool::new(false),
+            jobs: AtomicUsize::new(0),
             bell,
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
         };
@@ -53,6 +56,17 @@ impl Alarm {
         if self.asleep.load(Relaxed) && self.asleep.swap(false, Relaxed) {
             let _ = self.bell.write(1);
         }
+    }
+
+    pub fn announce_job(&self) {
+        self.jobs.fetch_add(1, SeqCst);
+        self.wake();
+    }
+
+    /// True once for each job that was announced.
+    #[inline]
+    pub fn take_job(&self) -> bool {
+        self.jobs.load(Relaxed) > 0 && self.jobs.fetch_sub(1, SeqCst) > 0
     }
 
     pub fn sleep(&self, most: Option<Duration>) {

@@ -72,7 +72,7 @@ impl Remote {
         self.jobs
             .send(Box::new(move |worker| _ = reply.send(job(worker))))
             .ok()?;
-        self.alarm.wake();
+        self.alarm.announce_job();
         result.recv().ok()
     }
 }
@@ -109,7 +109,9 @@ impl Worker {
     /// Returns whether there was work, and the time.
     fn round(&mut self) -> (bool, u64) {
         let mut busy = self.fabric.gather(&self.switch);
-        if let Ok(job) = self.jobs.try_recv() {
+        if self.alarm.take_job()
+            && let Ok(job) = self.jobs.try_recv()
+        {
             job(self);
             busy = true;
         }

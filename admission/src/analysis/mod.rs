@@ -3,6 +3,7 @@
 //! For the bound it runs each loop out, one iteration at a time with the paths of an iteration
 //! merged, until no path goes round again. For a confined program it widens instead.
 
+mod margin;
 mod order;
 mod range;
 mod reach;
@@ -16,7 +17,7 @@ pub use self::step::{maps_of, most_bytes};
 pub use self::value::{Kind, Regions, Value};
 
 use self::order::Order;
-use self::state::{DATA, DATA_END, State};
+use self::state::{DATA, State};
 use self::step::Machine;
 use crate::flatten::Flat;
 use crate::isa::Op;
@@ -244,12 +245,7 @@ fn note_operands<'f>(facts: &'f mut Option<Facts>, op: &Op, state: &State) -> &'
         ways: [false; 2],
     });
     let registers = &state.registers;
-    facts.checked = facts.checked.min(
-        registers[DATA_END]
-            .range
-            .low
-            .saturating_sub(registers[DATA].range.high),
-    );
+    facts.checked = facts.checked.min(registers[DATA].margins.after);
     let pair = match *op {
         Op::Alu { target, source, .. } => [registers[target], state.operand(source)],
         Op::Branch(condition, _) => [registers[condition.left], state.operand(condition.right)],

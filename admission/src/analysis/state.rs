@@ -1,5 +1,6 @@
 //! What is known at one point of a program: registers, the packet's edges and the stack.
 
+use super::margin::Margins;
 use super::range::Range;
 use super::value::{Regions, Value};
 use crate::isa::{Operand, Register};
@@ -62,6 +63,32 @@ impl State {
         self.registers[register] = value;
     }
 
+    /// Notes that the packet goes on for `gap` bytes from the pointer in `register`.
+    pub fn learn_margin(&mut self, register: Register, gap: i64) {
+        let pointer = self.registers[register];
+        let (anchor, distance) = pointer.anchor();
+        let raise =
+            |value: &mut Value, after: i64| value.margins.after = value.margins.after.max(after);
+        raise(&mut self.registers[register], gap);
+        for value in self.values().filter(|value| value.is_short_pointer()) {
+            if anchor != 0 && value.anchor().0 == anchor {
+                raise(value, gap + distance - value.anchor().1);
+            } else if pointer.copy != 0 && value.copy == pointer.copy {
+                raise(value, gap);
+            }
+        }
+        // Whatever lies before this pointer is in the packet too.
+        raise(&mut self.registers[DATA], pointer.margins.before + gap);
+    }
+
+    /// The packet's edges may be anywhere in `offsets` now.
+    pub fn move_packet(&mut self, offsets: Range) {
+        self.values()
+            .for_each(|value| value.margins = Margins::UNKNOWN);
+        self.registers[DATA..].fill(Value::pointer(Regions::DATA, offsets));
+        self.registers[DATA].margins = Margins::AT_START;
+    }
+
     /// Merges `other` in, value by value.
     pub fn merge(&mut self, other: &Self, merge: impl Fn(Value, Value) -> Value) {
         let mine = self.registers.iter_mut().chain(&mut self.saved);
@@ -77,10 +104,12 @@ impl State {
         });
     }
 
-    /// The same, without the numbers that mark copies.
+    /// The same, without margins or the numbers that mark copies.
     pub fn unmarked(&self) -> Self {
         let mut state = self.clone();
-        state.values().for_each(|value| value.copy = 0);
+        state
+            .values()
+            .for_each(|value| (value.copy, value.margins) = (0, Margins::UNKNOWN));
         state
     }
 

@@ -7,6 +7,7 @@ use weft_abi::handler::{Context, MAX_DATA};
 use weft_abi::helper::{Argument, Helper, MAX_BYTES, Returns};
 use weft_abi::map::MapKind;
 
+use super::margin::Margins;
 use super::range::Range;
 use super::state::{DATA, DATA_END, DATA_META, State};
 use super::value::{Kind, Regions, Value};
@@ -47,7 +48,10 @@ impl<'p> Machine<'p> {
         state.registers[1] = Value::pointer(Regions::CONTEXT, Range::exactly(0));
         state.registers[FRAME_POINTER] =
             Value::pointer(Regions::STACK, Range::exactly(self.flat.stack_size.into()));
-        state.registers[DATA] = start;
+        state.registers[DATA] = Value {
+            margins: Margins::AT_START,
+            ..start
+        };
         state.registers[DATA_META] = start;
         state.registers[DATA_END] = Value::pointer(Regions::DATA, Range::new(0, PACKET.high));
         state
@@ -284,13 +288,13 @@ impl<'p> Machine<'p> {
                         nullable: true,
                     },
                     range: Range::exactly(0),
-                    copy: 0,
+                    ..Value::ANY
                 }
             }
             _ => Value::ANY,
         };
         if helper.returns == Returns::Moved {
-            state.registers[DATA..].fill(Value::pointer(Regions::DATA, PACKET));
+            state.move_packet(PACKET);
         }
         state.registers[1..6].fill(Value::ANY);
         cost
@@ -314,8 +318,19 @@ pub fn assume(condition: Condition, test: Test, mut state: State) -> Option<Stat
     );
     let (left, right) = Value::assume(test, condition.wide, left, right)?;
     state.learn(condition.left, left);
-    if let Operand::Register(register) = condition.right {
-        state.learn(register, right);
+    let Operand::Register(other) = condition.right else {
+        return Some(state);
+    };
+    state.learn(other, right);
+    let end = state.registers[DATA_END].copy;
+    let is_end = |value: Value| end != 0 && value.copy == end;
+    match test {
+        _ if !left.is_short_pointer() || !right.is_short_pointer() => {}
+        Test::Less { .. } if is_end(right) => state.learn_margin(condition.left, 1),
+        Test::AtMost { .. } if is_end(right) => state.learn_margin(condition.left, 0),
+        Test::Greater { .. } if is_end(left) => state.learn_margin(other, 1),
+        Test::AtLeast { .. } if is_end(left) => state.learn_margin(other, 0),
+        _ => {}
     }
     Some(state)
 }

@@ -3,6 +3,7 @@
 //! At run time a pointer is only a number, so forgetting that something is a pointer is always
 //! sound. A pointer is kept as one only while it is too near its region to reach another.
 
+use super::margin::Margins;
 use super::range::Range;
 use crate::isa::{Alu, Test};
 
@@ -81,9 +82,13 @@ pub struct Value {
     pub range: Range,
     /// Values with the same number here, unless it is zero, are copies of each other.
     pub copy: u64,
+    pub margins: Margins,
+    /// What 32-bit comparisons have shown of a number's low half, taken as signed.
+    pub half: Range,
 }
 
-const OFFSETS: Range = Range::new(i32::MIN as i64, i32::MAX as i64);
+const HALVES: Range = Range::new(i32::MIN as i64, i32::MAX as i64);
+const OFFSETS: Range = HALVES;
 /// Offsets at which a packet pointer is a positive 31-bit number, and so compares as they do.
 const ORDERED: Range = Range::new(-0x8000, 1 << 30);
 
@@ -95,6 +100,8 @@ impl Value {
             kind: Kind::Number,
             range,
             copy: 0,
+            margins: Margins::UNKNOWN,
+            half: HALVES,
         }
     }
 
@@ -106,7 +113,7 @@ impl Value {
                     nullable: false,
                 },
                 range: offset,
-                copy: 0,
+                ..Self::ANY
             },
             false => Self::ANY,
         }
@@ -118,6 +125,18 @@ impl Value {
             self.range
         } else {
             Range::ANY
+        }
+    }
+
+    /// Numbers with the same low 32 bits as this may have.
+    fn low_halves(self) -> Range {
+        match self.half {
+            HALVES => self.numbers(),
+            half => self
+                .numbers()
+                .narrow(32, true)
+                .clip(half.low, half.high)
+                .unwrap_or(half),
         }
     }
 
@@ -145,6 +164,15 @@ impl Value {
                 nullable: false,
             })
         .then_some(self.range)
+    }
+
+    /// A copy number, unless it is zero, and how far this value is past the one that has it.
+    pub fn anchor(self) -> (u64, i64) {
+        if self.margins.anchor.0 == 0 {
+            (self.copy, 0)
+        } else {
+            self.margins.anchor
+        }
     }
 
     pub fn is_zero(self) -> bool {
@@ -195,6 +223,8 @@ impl Value {
             } else {
                 0
             },
+            margins: self.margins.join(other.margins),
+            half: self.half.join(other.half),
         }
     }
 
@@ -203,7 +233,13 @@ impl Value {
         let range = self.range.join(joined.range);
         match (joined.kind, self.range.widen(range)) {
             (Kind::Pointer { .. }, range) if !range.within(OFFSETS) => Self::ANY,
-            (_, range) => Self { range, ..joined },
+            // Only a proof has a use for these two.
+            (_, range) => Self {
+                range,
+                margins: Margins::UNKNOWN,
+                half: HALVES,
+                ..joined
+            },
         }
     }
 
@@ -231,15 +267,19 @@ impl Value {
             } if wide || value.is_short_pointer() => Some(regions),
             _ => None,
         };
-        let moved = |regions, offset: Range| match Self::pointer(regions, offset) {
-            value if wide || value.is_short_pointer() => Some(value),
-            _ => None,
-        };
+        let moved =
+            |from: Self, step: Range| match Self::pointer(from.regions(), from.range.plus(step)) {
+                value if value.is_short_pointer() => Some(Self {
+                    margins: from.margins.moved(from.anchor(), step),
+                    ..value
+                }),
+                value => wide.then_some(value),
+            };
         let step = |value: Self| value.numbers().narrow(crate::isa::width(wide), true);
         let pointer = match (alu, solid(target), solid(source)) {
-            (Alu::Add, Some(regions), None) => moved(regions, target.range.plus(step(source))),
-            (Alu::Add, None, Some(regions)) => moved(regions, source.range.plus(step(target))),
-            (Alu::Sub, Some(regions), None) => moved(regions, target.range.minus(step(source))),
+            (Alu::Add, Some(_), None) => moved(target, step(source)),
+            (Alu::Add, None, Some(_)) => moved(source, step(target)),
+            (Alu::Sub, Some(_), None) => moved(target, Range::exactly(0).minus(step(source))),
             (Alu::Sub, Some(first @ (Regions::DATA | Regions::STACK)), Some(second))
                 if first == second =>
             {
@@ -256,13 +296,18 @@ impl Value {
                     .numbers()
                     .within(Range::new(0, (1 << target.range.zeros) - 1)) =>
             {
-                moved(Regions::STACK, target.range.plus(source.range))
+                moved(target, source.range)
             }
             _ => None,
         };
-        pointer.unwrap_or_else(|| {
-            Self::number(Range::apply(alu, wide, target.numbers(), source.numbers()))
-        })
+        let masks = alu == Alu::And && source.numbers().within(Range::of_bits(32, false));
+        let (first, second) = match alu {
+            Alu::Extend(_) => (target.numbers(), source.low_halves()),
+            _ if !wide => (target.low_halves(), source.low_halves()),
+            _ if masks => (target.low_halves().narrow(32, false), source.numbers()),
+            _ => (target.numbers(), source.numbers()),
+        };
+        pointer.unwrap_or_else(|| Self::number(Range::apply(alu, wide, first, second)))
     }
 
     /// What remains of both sides where `test` holds, if it can.
@@ -272,6 +317,26 @@ impl Value {
         let by_offset = (left.is_short_pointer() && right.is_short_pointer())
             || (on_stack(left) && on_stack(right));
         let ranges = match test {
+            _ if by_range && !wide => {
+                let (whole, halves) = (
+                    Range::assume(test, wide, left.range, right.range)?,
+                    Range::assume(
+                        test,
+                        wide,
+                        left.low_halves().narrow(32, true),
+                        right.low_halves().narrow(32, true),
+                    )?,
+                );
+                let learn = |value: Self, range: Range, half| Self {
+                    range,
+                    half: if range.within(HALVES) { HALVES } else { half },
+                    ..value
+                };
+                return Some((
+                    learn(left, whole.0, halves.0),
+                    learn(right, whole.1, halves.1),
+                ));
+            }
             _ if by_range => Range::assume(test, wide, left.range, right.range)?,
             Test::Any | Test::None => return Some((left, right)),
             _ if by_offset => Range::assume(test.signed(), true, left.range, right.range)?,

@@ -67,7 +67,7 @@ pub fn explain(
     if says("packet_size") {
         let help = "compare the end of what it uses with `ctx->data_end` first; with a variable offset, compare that very pointer";
         let objection = objection(&format!("may {verb} past the end of the packet"), help);
-        match end.filter(|_| pointer.range.constant().is_some()) {
+        match end.filter(|_| pointer.range.constant() == Some(pointer.margins.before)) {
             Some(end) => objection.noting(format!(
                 "needs {end} bytes; {} were checked",
                 facts.checked.max(0)

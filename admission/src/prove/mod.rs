@@ -6,7 +6,11 @@
 mod explain;
 mod platform;
 mod translate;
+mod unknown;
+mod waive;
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use prevail::cfg::graph::Cfg;
@@ -15,13 +19,13 @@ use prevail::crab::ebpf_domain::DomainContext;
 use prevail::crab::var_registry::VariableRegistry;
 use prevail::fwd_analyzer;
 use prevail::ir::program::Program;
-use prevail::ir::syntax::{Assertion, Comparable, Exit, Instruction, Undefined, Value};
+use prevail::ir::syntax::{AccessType, Assertion, Comparable, Exit, Instruction, Undefined, Value};
 use prevail::spec::config::EbpfVerifierOptions;
 use prevail::spec::type_descriptors::ProgramInfo;
 
 use self::platform::Platform;
 pub use self::platform::linux_name;
-use crate::analysis::Analysis;
+use crate::analysis::{Analysis, Facts, Regions};
 use crate::flatten::{FRAME, Flat};
 use crate::isa::Op;
 use crate::meter::Budget;
@@ -34,7 +38,14 @@ struct Node {
     op: usize,
     instruction: Instruction,
     assertions: Vec<Assertion>,
+    /// It only forgets something, and is left out unless [`Graph::forgets`].
+    is_forgetful: bool,
 }
+
+/// Prevail's widening is not sure to end. This many rounds of one loop show that it will not.
+const MAX_ROUNDS: u32 = 32;
+
+struct Diverged;
 
 /// A node's label is its index.
 struct Graph<'b> {
@@ -42,6 +53,10 @@ struct Graph<'b> {
     nodes: Vec<Node>,
     nothing: Instruction,
     budget: &'b Budget,
+    /// The rounds of each loop since it was last entered, by its head's node.
+    rounds: RefCell<BTreeMap<i32, u32>>,
+    /// Loops start by forgetting how their registers relate, which is what lets them diverge.
+    forgets: bool,
 }
 
 impl Graph<'_> {
@@ -60,12 +75,26 @@ impl fwd_analyzer::Program for Graph<'_> {
         if let Err(objection) = self.budget.check() {
             resume_unwind(Box::new(objection));
         }
-        self.node(label)
-            .map_or(&self.nothing, |node| &node.instruction)
+        let mut rounds = self.rounds.borrow_mut();
+        if let Some(count) = rounds.get_mut(&label.from) {
+            *count += 1;
+            if *count > MAX_ROUNDS && !self.forgets {
+                resume_unwind(Box::new(Diverged));
+            }
+            rounds
+                .range_mut(label.from + 1..)
+                .for_each(|(_, inner)| *inner = 0);
+        }
+        let node = self
+            .node(label)
+            .filter(|node| self.forgets || !node.is_forgetful);
+        node.map_or(&self.nothing, |node| &node.instruction)
     }
 
     fn assertions_at(&self, label: &Label) -> &[Assertion] {
-        self.node(label).map_or(&[], |node| &node.assertions)
+        self.node(label)
+            .filter(|node| !node.is_forgetful)
+            .map_or(&[], |node| &node.assertions)
     }
 }
 
@@ -94,6 +123,8 @@ pub fn prove(
             nodes: Vec::new(),
             nothing: NOTHING,
             budget,
+            rounds: RefCell::default(),
+            forgets: false,
         };
         let mut prover = Prover {
             graph,
@@ -101,8 +132,20 @@ pub fn prove(
             info,
             options,
         };
-        prover.build(flat, analysis)?;
-        prover.analyze(flat, maps, analysis)
+        prover.build(flat, maps, analysis)?;
+        prover.analyze(flat, maps, analysis).or_else(|_| {
+            for Node { op, assertions, .. } in &mut prover.graph.nodes {
+                let is_shown = |assertion: &Assertion, facts| {
+                    waive::is_shown(assertion, &flat.ops[*op], facts, maps)
+                };
+                assertions.retain(|assertion| {
+                    !analysis.facts[*op]
+                        .as_ref()
+                        .is_some_and(|facts| is_shown(assertion, facts))
+                });
+            }
+            prover.analyze(flat, maps, analysis)
+        })
     }));
     attempt.unwrap_or_else(|payload| {
         Err(payload
@@ -176,6 +219,7 @@ impl Prover<'_> {
             op,
             instruction,
             assertions,
+            is_forgetful: false,
         });
         self.graph.cfg.insert(label.clone());
         after
@@ -184,10 +228,45 @@ impl Prover<'_> {
         Ok(label)
     }
 
-    fn build(&mut self, flat: &Flat, analysis: &Analysis) -> Result<(), Objection> {
+    /// Prevail lets a saved pointer be loaded back only through r10. A load from one known place
+    /// of the stack is no different, as when a callback is handed a struct.
+    fn allow_spills(&mut self, op: usize, facts: &Facts) {
+        if facts.operands[0]
+            .offset_in(Regions::STACK)
+            .is_some_and(|offset| offset.constant().is_some())
+        {
+            let nodes = self
+                .graph
+                .nodes
+                .iter_mut()
+                .rev()
+                .take_while(|node| node.op == op);
+            for assertion in nodes
+                .filter(|node| matches!(node.instruction, Instruction::Mem(_)))
+                .flat_map(|node| &mut node.assertions)
+            {
+                if let Assertion::ValidAccess(access) = assertion {
+                    access.access_type = AccessType::Write;
+                }
+            }
+        }
+    }
+
+    fn build(
+        &mut self,
+        flat: &Flat,
+        maps: &[MapDefinition],
+        analysis: &Analysis,
+    ) -> Result<(), Objection> {
         let mut firsts = vec![None; flat.ops.len()];
-        let mut edges = vec![(Label::entry(), 0)];
-        let mut depth = 0;
+        let (mut depth, arrays) = (0, unknown::arrays(&analysis.reach(flat, maps)));
+
+        let top = |depth: usize| flat.stack_size - depth as u32 * FRAME;
+        let mut entry = Label::entry();
+        for instruction in unknown::fill(&arrays, top(0), &mut self.platform) {
+            entry = self.add(0, instruction, Some(&entry))?;
+        }
+        let mut edges = vec![(entry, 0)];
         for (index, (op, facts)) in flat.ops.iter().zip(&analysis.facts).enumerate() {
             let frames = depth;
             depth = depth + usize::from(*op == Op::Enter) - usize::from(*op == Op::Leave);
@@ -198,16 +277,40 @@ impl Prover<'_> {
                 .iter()
                 .enumerate()
                 .flat_map(|(register, &value)| translate::bounds(register, value));
-            let mut list = known.chain(translate::instructions(
-                op,
-                facts,
-                frames,
-                &mut self.platform,
-            ));
-            let mut last = self.add(index, list.next().unwrap_or(NOTHING), None)?;
+            let mut list = known
+                .chain(translate::instructions(
+                    op,
+                    facts,
+                    frames,
+                    &mut self.platform,
+                ))
+                .chain(if *op == Op::Enter {
+                    unknown::fill(&arrays, top(depth), &mut self.platform)
+                } else {
+                    Vec::new()
+                });
+            let is_head = !facts.registers.is_empty();
+            let first = if is_head { None } else { list.next() };
+            let mut last = self.add(index, first.unwrap_or(NOTHING), None)?;
             firsts[index] = Some(last.clone());
+            // Prevail's narrowing can go round a loop two million times without getting anywhere.
+            // An idle way round the head makes it stop at once; `bounds` says what it would find.
+            if is_head {
+                let idle = self.add(index, NOTHING, Some(&last))?;
+                self.graph.cfg.add_child(&idle, &last);
+                self.graph.rounds.get_mut().insert(last.from, 0);
+            }
+            for instruction in
+                unknown::forget(&facts.registers, top(frames), maps, &mut self.platform)
+            {
+                last = self.add(index, instruction, Some(&last))?;
+                self.graph.nodes[last.from as usize].is_forgetful = true;
+            }
             for instruction in list {
                 last = self.add(index, instruction, Some(&last))?;
+            }
+            if let Op::Load { .. } = op {
+                self.allow_spills(index, facts);
             }
             match *op {
                 Op::Exit => self.graph.cfg.add_child(&last, &Label::exit()),
@@ -245,7 +348,21 @@ impl Prover<'_> {
         }))?;
         let info = self.platform.program_info(flat.role);
         let context = DomainContext::new(&info, &empty, &self.options, &self.platform);
-        let result = fwd_analyzer::analyze(&self.graph, &context, &mut VariableRegistry::new());
+        let result = loop {
+            self.graph
+                .rounds
+                .get_mut()
+                .values_mut()
+                .for_each(|count| *count = 0);
+            let graph = &self.graph;
+            match catch_unwind(AssertUnwindSafe(|| {
+                fwd_analyzer::analyze(graph, &context, &mut VariableRegistry::new())
+            })) {
+                Ok(result) => break result,
+                Err(payload) if payload.is::<Diverged>() => self.graph.forgets = true,
+                Err(payload) => resume_unwind(payload),
+            }
+        };
         if !result.failed {
             return Ok(());
         }

@@ -21,18 +21,18 @@ use crate::isa::{Access, Alu, Atomic, Condition, Op, Operand, Register, Test};
 /// Numbers that mean the same in 32 bits and in 64, signed or not.
 const SMALL: Range = Range::new(0, i32::MAX as i64);
 
-fn reg(register: Register) -> Reg {
+pub fn reg(register: Register) -> Reg {
     Reg { v: register as u8 }
 }
 
-fn operand(operand: Operand) -> syntax::Value {
+pub fn operand(operand: Operand) -> syntax::Value {
     match operand {
         Operand::Register(register) => syntax::Value::Reg(reg(register)),
         Operand::Immediate(v) => syntax::Value::Imm(Imm { v }),
     }
 }
 
-fn deref(access: Access) -> Deref {
+pub fn deref(access: Access) -> Deref {
     let width = match access.size {
         1 => AccessSize::Byte,
         2 => AccessSize::Half,
@@ -46,7 +46,7 @@ fn deref(access: Access) -> Deref {
     }
 }
 
-fn binary(op: BinOp, is64: bool, target: Register, source: Operand) -> Instruction {
+pub fn binary(op: BinOp, is64: bool, target: Register, source: Operand) -> Instruction {
     let lddw = matches!(source, Operand::Immediate(value) if value as i32 as u64 != value);
     Instruction::Bin(Bin {
         op,

@@ -153,15 +153,19 @@ impl Module<'_> {
         [stack, pointer, size]: [&str; 3],
     ) -> String {
         let [start, address, length] = self.bounds(body, region, search, stack);
-        let offset = value!(body, "sub i64 {pointer}, {start}");
         if self.style.checked {
+            // In the terms of the program's own checks, so that LLVM can see when it has made them.
+            let limit = value!(body, "add nuw i64 {start}, {length}");
             let end = value!(
                 body,
-                "call i64 @llvm.uadd.sat.i64(i64 {offset}, i64 {size})"
+                "call i64 @llvm.uadd.sat.i64(i64 {pointer}, i64 {size})"
             );
-            let inside = value!(body, "icmp ule i64 {end}, {length}");
-            body.require(&inside, "fault");
+            for (low, high) in [(start.as_str(), pointer), (&end, &limit)] {
+                let inside = value!(body, "icmp ule i64 {low}, {high}");
+                body.require(&inside, "fault");
+            }
         }
+        let offset = value!(body, "sub i64 {pointer}, {start}");
         body.field(&address, offset)
     }
 

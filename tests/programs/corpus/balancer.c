@@ -2,6 +2,7 @@
 #include "xdp.h"
 
 const volatile __be32 servers[7] = {1, 2, 3, 4, 5, 6, 7};
+const volatile __u32 server_count = 7;
 
 MAP(udp_clients, HASH, __be32, __be32, 40);
 MAP(tcp_clients, PERCPU_HASH, __be32, __be32, 40);
@@ -15,7 +16,7 @@ SEC("xdp") int balance(struct xdp_md *ctx)
 
     void *clients = ip->protocol == IPPROTO_UDP ? (void *)&udp_clients : (void *)&tcp_clients;
     __be32 source = ip->saddr, *known = bpf_map_lookup_elem(clients, &source);
-    __be32 server = known ? *known : servers[(source * 2654435761u >> 16) % 7];
+    __be32 server = known ? *known : servers[(source * 2654435761u >> 16) % server_count];
 
     /* The results go into the packet, errors included. */
     if (known && server % 2)

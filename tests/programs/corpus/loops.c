@@ -6,6 +6,8 @@ struct table {
     __u64 buckets[13];
 };
 
+const volatile __u32 bucket_count = 13;
+
 MAP(tables, ARRAY, __u32, struct table, 1);
 
 static __noinline __u32 mix(__u32 hash, __u32 value)
@@ -45,7 +47,7 @@ SEC("xdp") int churn(struct xdp_md *ctx)
 
     __u32 hash = digest(copy, data[5]);
 
-    table->buckets[hash % 13]++;
+    table->buckets[hash % bucket_count]++;
     *(__u32 *)data = total + hash;
     return XDP_PASS;
 }

@@ -26,7 +26,10 @@ pub fn varied(seed: u64, count: usize, sizes: &[usize]) -> Vec<Vec<u8>> {
             .map(|_| random.alphanumeric() as u8)
             .collect();
         let v6 = |host| (0x2001_0db8_u128 << 96 | u128::from(host)).to_be_bytes();
-        let (ethernet, ttl) = (PacketBuilder::ethernet2([2, 0, 0, 0, 0, from], [2, 0, 0, 0, 0, to]), u8::MAX);
+        let (ethernet, ttl) = (
+            PacketBuilder::ethernet2([2, 0, 0, 0, 0, from], [2, 0, 0, 0, 0, to]),
+            u8::MAX,
+        );
         let (source, destination) = ([10, from, 0, 1], [10, to, random.u8(..4), 2]);
         let kind = random.u8(..10);
         let ip = match kind {

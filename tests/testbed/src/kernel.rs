@@ -90,9 +90,12 @@ impl Loaded {
     /// Puts in those of [`crate::programs::entries`] that the object has maps for.
     pub fn fill(&self) {
         for (name, key, value) in crate::programs::entries() {
-            let (Some(map), key, values) = self.prepare(name, &key, &value) else { continue };
+            let (Some(map), key, values) = self.prepare(name, &key, &value) else {
+                continue;
+            };
             // SAFETY: both buffers are at least as large as the map's.
-            check(unsafe { bpf_map_update_elem(map, key.as_ptr(), values.as_ptr(), 0) }).expect(name);
+            check(unsafe { bpf_map_update_elem(map, key.as_ptr(), values.as_ptr(), 0) })
+                .expect(name);
         }
     }
 
@@ -106,8 +109,8 @@ impl Loaded {
         key.resize(512, 0);
         value.resize(value.len().next_multiple_of(8), 0);
         // SAFETY: the object is open.
-        let map = check(unsafe { bpf_object__find_map_fd_by_name(self.object, name.as_ptr()) })
-            .ok();
+        let map =
+            check(unsafe { bpf_object__find_map_fd_by_name(self.object, name.as_ptr()) }).ok();
         (map, key, value.repeat(libbpf_num_possible_cpus() as usize))
     }
 

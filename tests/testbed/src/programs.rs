@@ -95,13 +95,32 @@ pub fn entries() -> Vec<Entry> {
     for number in 0..1000_u16 {
         let ([high, low], host) = (number.to_be_bytes(), (16 * number).min(255) as u8);
         let port = u32::from((8 * number).to_be());
-        entries.push(("filter_ports", port.to_le_bytes().to_vec(), everything.clone()));
+        entries.push((
+            "filter_ports",
+            port.to_le_bytes().to_vec(),
+            everything.clone(),
+        ));
         entries.push(("filter_ipv4", vec![10, low, high, 2], everything.clone()));
-        entries.push(("filter_ipv6", (0x2001_0db8_u128 << 96 | (16 * u128::from(number))).to_be_bytes().to_vec(), everything.clone()));
-        entries.push(("filter_ethernet", vec![2, 0, 0, high, low & 0xf0, host], everything.clone()));
+        entries.push((
+            "filter_ipv6",
+            (0x2001_0db8_u128 << 96 | (16 * u128::from(number)))
+                .to_be_bytes()
+                .to_vec(),
+            everything.clone(),
+        ));
+        entries.push((
+            "filter_ethernet",
+            vec![2, 0, 0, high, low & 0xf0, host],
+            everything.clone(),
+        ));
         let length = [8, 16, 20, 22, 24, 24, 24, 32][random.usize(..8)];
-        let prefix = u32::from_be_bytes([10, random.u8(..64), random.u8(..8), random.u8(..4)]) & u32::MAX << (32 - length);
-        entries.push(("routes", [u32::to_le_bytes(length), prefix.to_be_bytes()].concat(), vec![2, 0, 0, 1, high, low]));
+        let prefix = u32::from_be_bytes([10, random.u8(..64), random.u8(..8), random.u8(..4)])
+            & u32::MAX << (32 - length);
+        entries.push((
+            "routes",
+            [u32::to_le_bytes(length), prefix.to_be_bytes()].concat(),
+            vec![2, 0, 0, 1, high, low],
+        ));
     }
     entries.retain(|(map, key, _)| *map != "filter_ipv4" || key[1] % 8 == 0 || key[2] > 0);
     entries
@@ -110,7 +129,11 @@ pub fn entries() -> Vec<Entry> {
 /// Puts in an instance those of [`entries`] that it has maps for.
 pub fn fill(instance: &weft_jit::Instance) {
     for (name, key, value) in entries() {
-        let filled = instance.map(name).map(|map| map.update_with(&key, weft_guest_driver::Update::Always, |room| _ = room.write_bytes(0, &value)));
+        let filled = instance.map(name).map(|map| {
+            map.update_with(&key, weft_guest_driver::Update::Always, |room| {
+                _ = room.write_bytes(0, &value)
+            })
+        });
         assert_ne!(filled.map(|filled| filled.is_ok()), Some(false), "{name}");
     }
 }

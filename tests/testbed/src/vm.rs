@@ -127,13 +127,13 @@ impl Vm {
             "-cpu",
             "max",
             "-m",
-            "384M",
+            "1G",
         ]);
         command.args([
             "-M",
             "q35,memory-backend=m",
             "-object",
-            &format!("memory-backend-memfd,id=m,size=384M,share={share}"),
+            &format!("memory-backend-memfd,id=m,size=1G,share={share}"),
         ]);
         command.args([
             "-nodefaults",

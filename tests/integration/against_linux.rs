@@ -1,0 +1,108 @@
+//! The same objects and packets through Weft and through Linux's `BPF_PROG_TEST_RUN`.
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use weft_admission::{Policy, Proof};
+use weft_jit::{Image, Instance, Options};
+use weft_testbed::{frames, kernel, programs};
+
+fn compare(object: &[u8], proof: Proof) -> Completion {
+    let linux = match kernel::Loaded::new(object) {
+        Ok(linux) => linux,
+        Err(error) => {
+            return Completion::ignored_with(format!("this kernel does not load it: {error}"));
+        }
+    };
+    let program = weft_admission::admit(
+        object,
+        &Policy {
+            proof,
+            ..Policy::default()
+        },
+    )
+    .unwrap();
+    let mut weft = Instance::compiled(
+        Image::new(&program, Options::default(), &[])
+            .unwrap()
+            .into(),
+        200_000,
+    )
+    .unwrap();
+    programs::fill(&weft);
+    linux.fill();
+    // Per-CPU maps must stay on one CPU.
+    let (cpu, mut only) = (
+        nix::sched::sched_getcpu().unwrap(),
+        nix::sched::CpuSet::new(),
+    );
+    only.set(cpu)
+        .and_then(|()| nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &only))
+        .unwrap();
+    for frame in frames::rough(5, 2000) {
+        let (ours, (verdict, packet, _)) =
+            (weft.run(&frame).unwrap(), linux.run(&frame, 1).unwrap());
+        assert_eq!(
+            (ours.verdict as u32, hex::encode(ours.packet)),
+            (verdict, hex::encode(packet)),
+            "for {}",
+            hex::encode(frame)
+        );
+    }
+    let is_data = |name: &str| name.starts_with('.') || name == "next";
+    for definition in program
+        .summary()
+        .maps
+        .iter()
+        .filter(|map| !is_data(&map.name))
+    {
+        weft.map(&definition.name).unwrap().for_each(|key, value| {
+            let (mut ours, cpu) = (
+                vec![0; value.len()],
+                if definition.shape.is_per_lane() {
+                    cpu
+                } else {
+                    0
+                },
+            );
+            value.read_bytes(0, &mut ours);
+            assert_eq!(
+                linux.look_up(&definition.name, key, ours.len(), cpu),
+                Some(ours),
+                "{} at {key:?}",
+                definition.name
+            );
+        });
+    }
+    Completion::Completed
+}
+
+fn main() {
+    let obstacle = kernel::obstacle();
+    let trial = |name: String, object: Box<dyn FnOnce() -> Vec<u8> + Send>, proof| {
+        let obstacle = obstacle.clone();
+        Trial::ignorable_test(name, move || {
+            Ok(obstacle.map_or_else(|| compare(&object(), proof), Completion::ignored_with))
+        })
+    };
+    let mut trials = Vec::new();
+    for (name, cpu) in programs::list("corpus")
+        .into_iter()
+        .flat_map(|name| ["v2", "v4"].map(|cpu| (name.clone(), cpu)))
+    {
+        trials.push(trial(
+            format!("{name} for {cpu}"),
+            Box::new(move || programs::compile(&name, &format!("-mcpu={cpu}")).bytes),
+            Proof::Certified,
+        ));
+    }
+    for variant in ["alw", "dny"]
+        .iter()
+        .flat_map(|mode| ["all", "eth", "ip", "tcp", "udp"].map(|layer| format!("{mode}_{layer}")))
+    {
+        trials.push(trial(
+            format!("xdpfilt_{variant}, confined"),
+            Box::new(move || programs::xdp_filter(&variant)),
+            Proof::Confined,
+        ));
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}

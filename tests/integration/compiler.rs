@@ -1,0 +1,358 @@
+//! Both tiers against the interpreter, and against known results.
+
+use weft_abi::function::Verdict;
+use weft_abi::helper::Argument;
+use weft_admission::{Policy, Program, Proof, admit_instructions};
+use weft_jit::{Extension, Image, Instance, Options, Parameter, Tier};
+use weft_testbed::{frames, programs};
+
+use crate::{FUEL, admit, assert_says, compiled, rounds};
+
+type Instruction = [u8; 8];
+
+fn op(opcode: u8, target: u8, source: u8, offset: i16, immediate: i32) -> Instruction {
+    let ([a, b], [c, d, e, f]) = (offset.to_le_bytes(), immediate.to_le_bytes());
+    [opcode, source << 4 | target, a, b, c, d, e, f]
+}
+
+fn constant(target: u8, value: u64) -> [Instruction; 2] {
+    [
+        op(0x18, target, 0, 0, value as i32),
+        op(0, 0, 0, 0, (value >> 32) as i32),
+    ]
+}
+
+const EXIT: Instruction = [0x95, 0, 0, 0, 0, 0, 0, 0];
+
+fn admit_code(code: &[Instruction], proof: Proof) -> Option<Program> {
+    admit_instructions(
+        code.as_flattened(),
+        &Policy {
+            proof,
+            ..Policy::default()
+        },
+    )
+    .ok()
+}
+
+/// The interpreter first, then the quick tier, then the optimised one.
+fn engines(program: &Program, harden: bool) -> [Instance; 3] {
+    let [quick, optimised] = [Tier::Quick, Tier::Optimised].map(|tier| {
+        compiled(
+            program,
+            Options {
+                tier,
+                harden,
+                ..Options::default()
+            },
+        )
+    });
+    [
+        Instance::interpreted(program.clone(), &[], FUEL).unwrap(),
+        quick,
+        optimised,
+    ]
+}
+
+/// Returns the interpreter, once it has seen the packets.
+fn assert_agree(program: &Program, packets: &[Vec<u8>], harden: bool, what: &str) -> Instance {
+    let [mut interpreted, mut tiers @ ..] = engines(program, harden);
+    tiers.iter().chain([&interpreted]).for_each(programs::fill);
+    for packet in packets {
+        let expected = interpreted.run(packet);
+        for (tier, instance) in tiers.iter_mut().enumerate() {
+            assert_eq!(
+                (instance.run(packet), instance.counters()),
+                (expected.clone(), interpreted.counters()),
+                "{what}, tier {tier}"
+            );
+        }
+    }
+    interpreted
+}
+
+/// r6 and r7 are the packet's edges, r8 points into the stack, and r9 is the context.
+fn random_program(random: &mut fastrand::Rng) -> Vec<Instruction> {
+    let mut code = vec![
+        op(0x61, 6, 1, 0, 0),
+        op(0x61, 7, 1, 4, 0),
+        op(0xbf, 8, 10, 0, 0),
+        op(0x07, 8, 0, 0, -64),
+        op(0xbf, 9, 1, 0, 0),
+    ];
+    code.extend((0..6).map(|register| {
+        op(
+            [0x79, 0x61, 0x71][random.usize(..3)],
+            register,
+            6,
+            8 * i16::from(register),
+            0,
+        )
+    }));
+    let (first, length) = (code.len() as i16, random.i16(5..50));
+    for at in first..first + length {
+        let number = [
+            0,
+            1,
+            -1,
+            2,
+            7,
+            8,
+            31,
+            32,
+            33,
+            63,
+            64,
+            255,
+            i32::MIN,
+            i32::MAX,
+            random.i32(..),
+            random.i32(-40..40),
+        ][random.usize(..16)];
+        let mut register = || {
+            if random.u8(..14) == 0 {
+                random.u8(6..9)
+            } else {
+                random.u8(..6)
+            }
+        };
+        let (target, source) = (register(), register());
+        let (class, form, size) = (
+            [4, 7][random.usize(..2)],
+            8 * random.u8(..2),
+            8 * random.u8(..4),
+        );
+        let (base, offset) = [
+            (6, random.i16(-1..50)),
+            (8, 4 * random.i16(-4..14)),
+            (10, -4 * random.i16(2..20)),
+            (source, 0),
+        ][random.usize(..25) / 8];
+        code.push(match random.u8(..40) {
+            0..=15 => op(
+                [0, 1, 2, 3, 4, 5, 5, 6, 7, 9, 10, 11, 12][random.usize(..13)] << 4 | form | class,
+                target,
+                source,
+                0,
+                number,
+            ),
+            16 => op(
+                [0x30, 0x90][random.usize(..2)] | form | class,
+                target,
+                source,
+                1,
+                number,
+            ),
+            17 => op(0xb8 | class, target, source, 8 << random.u8(..2), 0),
+            18 => op(
+                [0xd4, 0xdc, 0xd7][random.usize(..3)],
+                target,
+                0,
+                0,
+                16 << random.u8(..3),
+            ),
+            19 => op(0x80 | class, target, 0, 0, 0),
+            20..=23 => op(
+                if size != 24 && form == 8 { 0x81 } else { 0x61 } | size,
+                target,
+                base,
+                offset,
+                0,
+            ),
+            24..=27 => op(0x62 | size | (form / 8), base, source, offset, number),
+            28 => op(
+                0xc3 | (3 * form),
+                8,
+                source,
+                8 * random.i16(..8).max(0),
+                [0, 1, 0x41, 0x51, 0xa1, 0xe1, 0xf1][random.usize(..7)],
+            ),
+            29..=35 => {
+                let distance = if random.u8(..6) == 0 {
+                    random.i16(first..=at)
+                } else {
+                    random.i16(at + 1..=first + length)
+                } - at
+                    - 1;
+                op(
+                    [1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 13][random.usize(..11)] << 4
+                        | form
+                        | random.u8(5..7),
+                    target,
+                    source,
+                    distance,
+                    number,
+                )
+            }
+            36 => op(0x85, 0, 1, 0, i32::from(first + length + 8 - at - 1)),
+            37 => op(
+                0x85,
+                0,
+                0,
+                0,
+                [44, 54, 65, 188, 7, 7, 7, 28, 189][random.usize(..9)],
+            ),
+            _ => op(0xbf, random.u8(..6), random.u8(6..10), 0, 0),
+        });
+    }
+    // The registers go to the packet; then comes the function that the program may call.
+    code.extend(
+        (0..6)
+            .map(|register| op(0x7b, 6, register, 8 * i16::from(register), 0))
+            .chain([op(0xb7, 0, 0, 0, 2), EXIT]),
+    );
+    code.extend([
+        op(0x79, 6, 10, -8, 0),
+        op(0x7b, 10, 2, -8, 0),
+        op(0x0f, 0, 6, 0, 0),
+        op(0x7b, 8, 0, 8, 0),
+        EXIT,
+    ]);
+    code
+}
+
+#[test]
+fn random_programs_agree_with_the_interpreter_faults_included() {
+    let (mut faults, mut passes, mut bounded) = (0, 0, 0);
+    for seed in 0..rounds(300) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let code = random_program(&mut random);
+        let byte = |random: &mut fastrand::Rng| {
+            [0, 0, 0, 0, 1, 0x80, 0xff, random.u8(..)][random.usize(..8)]
+        };
+        let packets: Vec<Vec<u8>> = (0..30)
+            .map(|_| {
+                (0..random.usize(46..80))
+                    .map(|_| byte(&mut random))
+                    .collect()
+            })
+            .collect();
+        // A program with a bound runs without fuel, so there the bound itself is on trial.
+        let with_bound = admit_code(&code, Proof::Certified).filter(|_| seed % 2 == 0);
+        let program = with_bound
+            .or_else(|| admit_code(&code, Proof::Confined))
+            .unwrap_or_else(|| panic!("seed {seed}"));
+        let interpreted = assert_agree(&program, &packets, false, &format!("seed {seed}"));
+        assert!(
+            interpreted.most_spent() <= program.summary().cost.unwrap_or(u64::MAX),
+            "seed {seed}"
+        );
+        bounded += u64::from(program.summary().cost.is_some());
+        (faults, passes) = (
+            faults + interpreted.counters().drops(),
+            passes + 30 - interpreted.counters().drops(),
+        );
+    }
+    assert!(
+        faults > 1000 && passes > 1000 && bounded > 50,
+        "{faults} faults, {passes} passes, {bounded} with a bound"
+    );
+}
+
+#[test]
+fn the_corpus_agrees_with_the_interpreter_hardened_or_not() {
+    for (index, name) in programs::list("corpus").iter().enumerate() {
+        let program = admit(&programs::compile(name, "-mcpu=v4").bytes, Proof::Certified).unwrap();
+        assert_agree(&program, &frames::rough(3, 300), index % 2 == 0, name);
+    }
+}
+
+#[test]
+fn division_shifts_and_exchanges_have_the_standards_results() {
+    let (least, all) = (i64::MIN as u64, u64::MAX);
+    let cases = [
+        (op(0x3f, 2, 3, 0, 0), [5, 0], 0),
+        (op(0x9f, 2, 3, 0, 0), [all, 0], all),
+        (op(0x9c, 2, 3, 0, 0), [all, 1 << 32], 0xffff_ffff),
+        (op(0x3f, 2, 3, 1, 0), [least, all], least),
+        (op(0x9f, 2, 3, 1, 0), [least, all], 0),
+        (op(0x3c, 2, 3, 1, 0), [1 << 31, all], 1 << 31),
+        (op(0x9f, 2, 3, 1, 0), [-13_i64 as u64, 3], all),
+        (op(0x6f, 2, 3, 0, 0), [1, 65], 2),
+        (op(0x6c, 2, 3, 0, 0), [all, 32], 0xffff_ffff),
+        (op(0xcc, 2, 3, 0, 0), [1 << 31, 63], 0xffff_ffff),
+        (op(0xdb, 10, 2, -8, 0xe1), [1, all], all),
+        (op(0xc3, 10, 2, -8, 0xe1), [1, all], 0xffff_ffff),
+    ];
+    for (instruction, operands, result) in cases {
+        // The operands come from the packet, so that nothing is worked out in advance.
+        let load = [
+            op(0x61, 1, 1, 0, 0),
+            op(0x79, 2, 1, 0, 0),
+            op(0x79, 3, 1, 8, 0),
+            op(0x7b, 10, 3, -8, 0),
+        ];
+        let code = [
+            &load[..],
+            &[instruction, op(0x7b, 1, 2, 0, 0)],
+            &constant(0, 2),
+            &[EXIT],
+        ]
+        .concat();
+        for mut engine in engines(&admit_code(&code, Proof::Confined).unwrap(), false) {
+            let outcome = engine
+                .run(operands.map(u64::to_le_bytes).as_flattened())
+                .unwrap();
+            assert_eq!(
+                outcome.packet[..8],
+                result.to_le_bytes(),
+                "{instruction:02x?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_jump_to_the_first_instruction_does_not_start_the_run_afresh() {
+    let code = [op(0x07, 0, 0, 0, 1), op(0xa5, 0, 0, -2, 3), EXIT];
+    for mut engine in engines(&admit_code(&code, Proof::Confined).unwrap(), false) {
+        assert_eq!(engine.run(&[0; 14]).unwrap().verdict, Verdict::Transmit);
+    }
+}
+
+#[test]
+fn a_provider_adds_a_helper_whose_arguments_are_checked() {
+    static REVERSE: Extension = Extension::new(
+        0x1_0000,
+        "reverse",
+        &[(Argument::Output, "bytes"), (Argument::Number, "length")],
+        9,
+        |arguments| {
+            let [Parameter::Bytes(bytes), Parameter::Number(length)] = arguments else {
+                return 0;
+            };
+            let mut copy = vec![0; *length as usize];
+            bytes.read_bytes(0, &mut copy);
+            copy.reverse();
+            bytes.write_bytes(0, &copy).map_or(0, |()| 2)
+        },
+    );
+    let text = "#include \"xdp.h\"\nstatic long (*reverse)(void *, __u64) = (void *)0x10000;
+        SEC(\"xdp\") int f(struct xdp_md *ctx) { return DATA(ctx) + CHECKED > END(ctx) ? 1 : reverse(DATA(ctx), 4); }";
+    let [sound, unsound] =
+        ["-DCHECKED=4", "-DCHECKED=3"].map(|flags| programs::compile_text(text, flags).bytes);
+    let policy = |proof| Policy {
+        proof,
+        helpers: vec![REVERSE.signature()],
+        ..Policy::default()
+    };
+    assert_says(
+        admit(&sound, Proof::Verified).unwrap_err(),
+        &["helper 65536"],
+    );
+    assert_says(
+        weft_admission::admit(&unsound, &policy(Proof::Verified)).unwrap_err(),
+        &["have `reverse` reach past the end"],
+    );
+    assert!(weft_admission::admit(&sound, &policy(Proof::Verified)).is_ok());
+    let program = weft_admission::admit(&unsound, &policy(Proof::Confined)).unwrap();
+    let image = Image::new(&program, Options::default(), &[&REVERSE]).unwrap();
+    for engine in [
+        Instance::compiled(image.into(), FUEL),
+        Instance::interpreted(program, &[&REVERSE], FUEL),
+    ] {
+        let mut engine = engine.unwrap();
+        assert_eq!(engine.run(b"weft!").unwrap().packet, b"tfew!");
+        assert_eq!(engine.run(b"wef").unwrap().verdict, Verdict::Aborted);
+    }
+}

@@ -9,11 +9,12 @@ for group in "$@"; do
         zlib1g-dev) ;;
     vm) packages+=(qemu-system-x86 busybox-static cpio iproute2 ethtool iputils-ping) ;;
     test) packages+=(libbpf-dev linux-libc-dev xdp-tools) ;;
+    download) packages+=(curl ca-certificates) ;;
     lint) packages+=(shellcheck clang-format-22) ;;
     qemu-build) packages+=(build-essential pkg-config dpkg-dev meson ninja-build libglib2.0-dev
         libpixman-1-dev zlib1g-dev libfdt-dev qemu-system-x86) ;;
     *)
-        echo "unknown group '$group': use build, vm, test, lint or qemu-build" >&2
+        echo "unknown group '$group': use build, vm, test, lint, download or qemu-build" >&2
         exit 2
         ;;
     esac

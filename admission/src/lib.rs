@@ -55,7 +55,8 @@ pub struct Policy {
     pub max_memory: usize,
     /// The provider's own helpers.
     pub helpers: Vec<&'static Helper>,
-    /// The function to start in, for an object with several. The default is its first.
+    /// The function to start in, for an object with several. The default is its first that no
+    /// program array holds.
     pub function: Option<String>,
 }
 

@@ -30,9 +30,14 @@ fn host() -> [String; 2] {
     ]
 }
 
+#[allow(unsafe_code)]
 fn parse<'c>(context: &'c Context, module: &[u8]) -> Result<Module<'c>, Error> {
     let buffer = MemoryBuffer::create_from_memory_range_copy(module, "weft");
-    context.create_module_from_ir(buffer).map_err(Error::new)
+    let raw = buffer.as_mut_ptr();
+    let parsed = context.create_module_from_ir(buffer).map_err(Error::new);
+    // SAFETY: inkwell 0.11 forgets the buffer, although LLVM 22 does not take it over.
+    drop(unsafe { MemoryBuffer::new(raw) });
+    parsed
 }
 
 /// `handlers` is IR, as text or bitcode, that defines the runtime's `weft_on_*` functions.
@@ -50,7 +55,7 @@ pub fn machine_code(handlers: &[u8], options: Options) -> Result<Vec<u8>, Error>
         Tier::Quick => (OptimizationLevel::None, "globaldce,function(mem2reg)"),
         Tier::Optimised => (
             OptimizationLevel::Aggressive,
-            "globaldce,function(sroa,early-cse,simplifycfg),default<O3>",
+            "globaldce,function(sroa,early-cse,simplifycfg),default<O3>,function(correlated-propagation,constraint-elimination,instcombine<no-verify-fixpoint>,simplifycfg,adce)",
         ),
     };
     let ([cpu, features], triple) = (host(), module.get_triple());

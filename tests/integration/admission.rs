@@ -164,8 +164,8 @@ fn hard_to_verify() -> programs::Object {
     let step = |n: usize| {
         format!(
             "if (v[{}] < v[{}]) v[{}] = v[{0}] + 1;",
-            n * 7 % 60,
-            n * 11 % 59,
+            n * 7 % 30,
+            30 + n * 11 % 29,
             n % 60
         )
     };

@@ -6,7 +6,7 @@ use weft_jit::{Image, Instance, Options};
 use weft_testbed::{frames, kernel, programs};
 
 fn compare(object: &[u8], proof: Proof) -> Completion {
-    let linux = match kernel::Loaded::new(object) {
+    let mut linux = match kernel::Loaded::new(object) {
         Ok(linux) => linux,
         Err(error) => {
             return Completion::ignored_with(format!("this kernel does not load it: {error}"));
@@ -29,6 +29,7 @@ fn compare(object: &[u8], proof: Proof) -> Completion {
     .unwrap();
     programs::fill(&weft);
     linux.fill();
+    linux.choose(&program.summary().entries[program.summary().main]);
     // Per-CPU maps must stay on one CPU.
     let (cpu, mut only) = (
         nix::sched::sched_getcpu().unwrap(),

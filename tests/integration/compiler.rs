@@ -311,6 +311,24 @@ fn a_jump_to_the_first_instruction_does_not_start_the_run_afresh() {
 }
 
 #[test]
+fn metadata_moves_with_the_head_and_comes_in_whole_words() {
+    let program = admit(
+        &programs::compile("corpus/metadata", "").bytes,
+        Proof::Certified,
+    )
+    .unwrap();
+    for mut engine in engines(&program, false) {
+        // The size asked for; then the result, the byte kept there, and a byte never written.
+        for (size, outcome) in [(8, [0, 0x44, 0]), (6, [-13, 0, 0]), (220, [-22, 0, 0])] {
+            assert_eq!(
+                engine.run(&[size; 20]).unwrap().packet[..3],
+                outcome.map(|byte: i8| byte as u8)
+            );
+        }
+    }
+}
+
+#[test]
 fn a_provider_adds_a_helper_whose_arguments_are_checked() {
     static REVERSE: Extension = Extension::new(
         0x1_0000,

@@ -65,7 +65,7 @@ SEC("xdp") int bad(struct xdp_md *ctx)
     asm volatile("%0 /= 0" : "+r"(number)); /* divides by zero */
     return number;
 #elif CASE == 15
-    while (bpf_get_prandom_u32() | 1) /* has a loop with no bound */
+    while (bpf_get_prandom_u32()) /* has a loop with no bound */
         asm volatile("");
     return XDP_PASS;
 #elif CASE == 16

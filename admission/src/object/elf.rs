@@ -1,6 +1,6 @@
 //! The ELF side of reading an object.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use object::read::elf::{ElfFile64, ElfSection64};
 use object::{
@@ -92,9 +92,9 @@ impl<'a> Object<'a> {
         };
         file.sections()
             .try_for_each(|section| reader.read_section(&section))?;
-        reader.choose_main(policy)?;
         file.sections()
             .try_for_each(|section| reader.relocate(&section))?;
+        reader.choose_main(policy)?;
         Ok(reader.object)
     }
 }
@@ -251,6 +251,18 @@ impl<'a> Reader<'a, '_> {
             ));
         }
         let Some(wanted) = &policy.function else {
+            let arrays = self
+                .object
+                .maps
+                .iter()
+                .filter(|map| map.is(MapKind::Programs));
+            let called: HashSet<_> = arrays
+                .flat_map(|map| map.initial.chunks(8))
+                .filter_map(|value| u32::read(value, 0))
+                .collect();
+            self.object.main = (0..entries.len())
+                .find(|&entry| !called.contains(&(entry as u32 + 1)))
+                .unwrap_or(0);
             return Ok(());
         };
         self.object.main = entries

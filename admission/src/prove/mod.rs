@@ -4,6 +4,7 @@
 //! interrupted.
 
 mod explain;
+mod live;
 mod platform;
 mod translate;
 mod unknown;
@@ -19,7 +20,9 @@ use prevail::crab::ebpf_domain::DomainContext;
 use prevail::crab::var_registry::VariableRegistry;
 use prevail::fwd_analyzer;
 use prevail::ir::program::Program;
-use prevail::ir::syntax::{AccessType, Assertion, Comparable, Exit, Instruction, Undefined, Value};
+use prevail::ir::syntax::{
+    AccessType, Assertion, BinOp, Comparable, Exit, Instruction, Undefined, Value,
+};
 use prevail::spec::config::EbpfVerifierOptions;
 use prevail::spec::type_descriptors::ProgramInfo;
 
@@ -27,7 +30,7 @@ use self::platform::Platform;
 pub use self::platform::linux_name;
 use crate::analysis::{Analysis, Facts, Regions};
 use crate::flatten::{FRAME, Flat};
-use crate::isa::Op;
+use crate::isa::{Op, Operand};
 use crate::meter::Budget;
 use crate::program::MapDefinition;
 use crate::refusal::Objection;
@@ -266,17 +269,20 @@ impl Prover<'_> {
         for instruction in unknown::fill(&arrays, top(0), &mut self.platform) {
             entry = self.add(0, instruction, Some(&entry))?;
         }
-        let mut edges = vec![(entry, 0)];
+        let (mut edges, live) = (vec![(entry, 0)], live::registers(&flat.ops));
         for (index, (op, facts)) in flat.ops.iter().zip(&analysis.facts).enumerate() {
             let frames = depth;
             depth = depth + usize::from(*op == Op::Enter) - usize::from(*op == Op::Leave);
             let Some(facts) = facts else { continue };
             self.graph.budget.check()?;
-            let known = facts
-                .registers
+            let is_live = |register: usize| live[index] >> register & 1 == 1;
+            let registers: Vec<_> = (0..)
+                .zip(facts.registers.iter().copied())
+                .filter(|&(register, _)| is_live(register))
+                .collect();
+            let known = registers
                 .iter()
-                .enumerate()
-                .flat_map(|(register, &value)| translate::bounds(register, value));
+                .flat_map(|&(register, value)| translate::bounds(register, value));
             let mut list = known
                 .chain(translate::instructions(
                     op,
@@ -300,9 +306,7 @@ impl Prover<'_> {
                 self.graph.cfg.add_child(&idle, &last);
                 self.graph.rounds.get_mut().insert(last.from, 0);
             }
-            for instruction in
-                unknown::forget(&facts.registers, top(frames), maps, &mut self.platform)
-            {
+            for instruction in unknown::forget(&registers, top(frames), maps, &mut self.platform) {
                 last = self.add(index, instruction, Some(&last))?;
                 self.graph.nodes[last.from as usize].is_forgetful = true;
             }
@@ -329,7 +333,18 @@ impl Prover<'_> {
                 _ => edges.extend(op.successors(index).map(|next| (last.clone(), next))),
             }
         }
-        for (from, next) in edges {
+        for (mut from, next) in edges {
+            // A dead register whose type changes in a loop can keep Prevail from converging.
+            let registers = analysis.facts[next]
+                .as_ref()
+                .map_or(0, |facts| facts.registers.len());
+            for register in (0..registers).filter(|register| live[next] >> register & 1 == 0) {
+                from = self.add(
+                    next,
+                    translate::binary(BinOp::MOV, true, register, Operand::Immediate(0)),
+                    Some(&from),
+                )?;
+            }
             firsts[next]
                 .iter()
                 .for_each(|to| self.graph.cfg.add_child(&from, to));

@@ -85,15 +85,14 @@ pub fn fill(words: &BTreeSet<u32>, top: u32, platform: &mut Platform) -> Vec<Ins
 
 /// Forgets how the registers that vary relate to one another. `top` is that of the frame.
 pub fn forget(
-    registers: &[Value],
+    registers: &[(Register, Value)],
     top: u32,
     maps: &[MapDefinition],
     platform: &mut Platform,
 ) -> Vec<Instruction> {
     let mut list = Vec::new();
-    for (register, value) in registers
+    for &(register, value) in registers
         .iter()
-        .enumerate()
         .filter(|(_, value)| value.range.constant().is_none())
     {
         let offset = match (value.kind, value.regions()) {

@@ -77,7 +77,7 @@ pub enum ProgramCommand {
         /// A program of the registry
         #[arg(long, conflicts_with = "object")]
         name: Option<String>,
-        /// The XDP program to start in [default: the object's first]
+        /// The XDP program to start in [default: the first that no program array holds]
         #[arg(long, value_name = "NAME")]
         function: Option<String>,
     },

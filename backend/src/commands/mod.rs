@@ -50,7 +50,7 @@ struct Object {
     /// Run it with checks and fuel if it cannot be proven
     #[arg(long)]
     confined: bool,
-    /// The XDP program to start in [default: the object's first]
+    /// The XDP program to start in [default: the first that no program array holds]
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
 }

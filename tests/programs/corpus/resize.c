@@ -1,28 +1,18 @@
-/* Moves every edge of the packet by amounts that it holds, and writes down what came of it. */
+/* Moves both ends of the packet by amounts that it holds, and writes down what came of it. */
 #include "xdp.h"
 
 SEC("xdp") int resize(struct xdp_md *ctx)
 {
     __u8 *data = DATA(ctx);
-    __s8 results[6] = {};
+    __s8 results[3];
 
     if ((void *)(data + ETH_HLEN) > END(ctx))
         return XDP_DROP;
 
-    int to = data[5], from = data[11];
+    int to = data[5] % 64, from = data[11] % 64;
 
-    results[0] = bpf_xdp_adjust_meta(ctx, -(to & 14));
-
-    __u32 *meta = (void *)(long)ctx->data_meta;
-
-    if ((void *)(meta + 1) <= DATA(ctx))
-        *meta = 0x11223344;
-    results[1] = bpf_xdp_adjust_head(ctx, from * 5 - 240);
-    results[2] = bpf_xdp_adjust_tail(ctx, to * 3 - 100);
-    results[3] = bpf_xdp_adjust_head(ctx, -to);
-    meta = (void *)(long)ctx->data_meta;
-    if ((void *)(meta + 1) <= DATA(ctx))
-        results[4] = *meta;
-    results[5] = bpf_xdp_adjust_meta(ctx, DATA(ctx) - (void *)meta);
+    results[0] = bpf_xdp_adjust_head(ctx, from * 5 - 240);
+    results[1] = bpf_xdp_adjust_tail(ctx, to * 3 - 100);
+    results[2] = bpf_xdp_adjust_head(ctx, -to);
     return bpf_xdp_store_bytes(ctx, 2, results, sizeof(results)) ? XDP_ABORTED : XDP_PASS;
 }

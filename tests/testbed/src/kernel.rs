@@ -32,6 +32,7 @@ unsafe extern "C" {
     fn bpf_object__next_map(object: Handle, map: Handle) -> Handle;
     fn bpf_object__next_program(object: Handle, program: Handle) -> Handle;
     fn bpf_object__find_map_fd_by_name(object: Handle, name: *const c_char) -> c_int;
+    fn bpf_object__find_program_by_name(object: Handle, name: *const c_char) -> Handle;
     fn bpf_map__set_pin_path(map: Handle, path: *const c_char) -> c_int;
     fn bpf_program__fd(program: Handle) -> c_int;
     fn bpf_map_update_elem(map: c_int, key: *const u8, value: *const u8, flags: u64) -> c_int;
@@ -85,6 +86,16 @@ impl Loaded {
             )))?;
             Ok(loaded)
         }
+    }
+
+    /// Chooses the program to run, in the place of the object's first.
+    pub fn choose(&mut self, name: &str) {
+        let name = CString::new(name).expect("a name");
+        // SAFETY: the object is open; libbpf takes a null program to be an error.
+        let program = unsafe {
+            bpf_program__fd(bpf_object__find_program_by_name(self.object, name.as_ptr()))
+        };
+        self.program = check(program).expect("the program exists");
     }
 
     /// Puts in those of [`crate::programs::entries`] that the object has maps for.

@@ -1,15 +1,19 @@
 //! Builds eBPF objects from C.
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::{run, source};
 
-/// An object file, which is removed when this is dropped.
+thread_local! {
+    static FOLDERS: RefCell<Vec<tempfile::TempDir>> = const { RefCell::new(Vec::new()) };
+}
+
+/// An object file, which is removed when the thread that built it ends.
 pub struct Object {
     pub path: PathBuf,
     pub bytes: Vec<u8>,
-    _folder: tempfile::TempDir,
 }
 
 impl std::fmt::Display for Object {
@@ -43,10 +47,10 @@ pub fn compile_file(file: &Path, flags: &str) -> Object {
         .arg(file)
         .arg("-o")
         .arg(&path));
+    FOLDERS.with_borrow_mut(|folders| folders.push(folder));
     Object {
         bytes: std::fs::read(&path).expect("clang wrote the object"),
         path,
-        _folder: folder,
     }
 }
 

@@ -1,0 +1,37 @@
+# Every target installs the Debian packages that it needs, and builds into target/release/.
+
+CARGO ?= scripts/cargo.sh
+C_FILES := $(shell find bench dataplane protos tests -name '*.[ch]')
+
+.PHONY: build demo test lint bench headers
+
+build:
+	@scripts/install-packages.sh build
+	$(CARGO) build --release --locked --workspace --bins --examples
+
+demo: build
+	@scripts/install-packages.sh vm test
+	@scripts/with-namespaces.sh target/release/demo
+
+test: build
+	@scripts/install-packages.sh vm test
+	@scripts/guest-kernel.sh >/dev/null
+	@qemu-patches/build.sh >/dev/null
+	$(CARGO) test --release --locked --workspace --no-run
+	scripts/with-namespaces.sh $(CARGO) test --release --locked --workspace --no-fail-fast
+
+lint:
+	@scripts/install-packages.sh build test lint
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	clang-format-22 --dry-run --Werror $(C_FILES)
+	shellcheck .ci/run scripts/*.sh qemu-patches/*.sh
+
+# `make bench ONLY=name` runs one.
+bench: build
+	@scripts/install-packages.sh vm test
+	@scripts/with-namespaces.sh target/release/weft-bench $(ONLY)
+
+# Rewrites the C headers that are generated from Rust layouts.
+headers:
+	WEFT_WRITE_HEADERS=1 $(CARGO) test --release -p weft-protos --test headers

@@ -1,0 +1,195 @@
+//! Queues, maps and timers against plain models, and under a hostile writer.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::atomic::AtomicU64;
+
+use weft_abi::map::{MapKind, MapShape};
+use weft_abi::{Plain, queue};
+use weft_runtime::map::{Map, Update};
+use weft_runtime::queue::{Consumer, Producer, QueueError, Ring};
+use weft_runtime::{Shared, TimerCell, Timers};
+
+fn memory(bytes: usize) -> Shared<'static> {
+    Shared::from_words(
+        (0..bytes.div_ceil(8))
+            .map(|_| AtomicU64::new(0))
+            .collect::<Vec<_>>()
+            .leak(),
+    )
+}
+
+fn new_map(kind: MapKind, key_size: u32, max_entries: u32) -> (Map<'static>, Shared<'static>) {
+    let shape = MapShape {
+        kind: kind as u32,
+        key_size,
+        value_size: 4,
+        max_entries,
+    };
+    let memory = memory(shape.bytes() as usize);
+    (Map::new(shape, memory).unwrap(), memory)
+}
+
+fn put(map: &Map<'_>, key: &[u8], value: u32) -> bool {
+    map.update_with(key, Update::Always, |room| _ = room.write(0, &value))
+        .is_ok()
+}
+
+fn get(map: &Map<'_>, key: &[u8]) -> Option<u32> {
+    map.get(key)?.read(0)
+}
+
+#[test]
+fn a_queue_keeps_its_entries_in_order_across_restarts_of_either_end() {
+    let (ring, mut random) = (
+        Ring::new(memory(queue::bytes(4096)), 0, 4096).unwrap(),
+        fastrand::Rng::with_seed(1),
+    );
+    let (mut producer, mut consumer, mut model) = (
+        Producer::resume(ring).unwrap(),
+        Consumer::resume(ring).unwrap(),
+        VecDeque::new(),
+    );
+    for _ in 0..200_000 {
+        match random.u8(..20) {
+            0 => producer = Producer::resume(ring).unwrap(),
+            1 => consumer = Consumer::resume(ring).unwrap(),
+            2..=10 => {
+                let bytes = vec![random.u8(..); random.usize(..1500)];
+                match producer.push(bytes.len(), |room| _ = room.write_bytes(0, &bytes)) {
+                    Ok(()) => model.push_back(bytes),
+                    Err(error) => assert!(error == QueueError::Full && !model.is_empty()),
+                }
+            }
+            _ => {
+                let entry = consumer.peek().unwrap().map(|entry| {
+                    let mut bytes = vec![0; entry.len()];
+                    entry.read_bytes(0, &mut bytes);
+                    consumer.advance(entry);
+                    bytes
+                });
+                consumer.release();
+                assert_eq!(entry, model.pop_front());
+            }
+        }
+    }
+}
+
+#[test]
+fn a_hash_holds_exactly_its_entries() {
+    let ((map, _), mut model, mut random) = (
+        new_map(MapKind::Hash, 11, 100),
+        HashMap::new(),
+        fastrand::Rng::with_seed(2),
+    );
+    for value in 0..200_000 {
+        let key = [0, 0, 0, 0, 0, 0, 0, random.u8(..4), 0, 0, random.u8(..64)];
+        if random.bool() {
+            assert_eq!(map.delete(&key).is_ok(), model.remove(&key).is_some());
+        } else if put(&map, &key, value) {
+            model.insert(key, value);
+        } else {
+            assert_eq!(model.len(), 100);
+        }
+        assert_eq!(get(&map, &key), model.get(&key).copied());
+    }
+}
+
+#[test]
+fn an_lru_hash_keeps_what_is_in_use() {
+    let (map, _) = new_map(MapKind::LruHash, 4, 64);
+    for key in 0..10_000_u32 {
+        assert!(put(&map, key.as_bytes(), key));
+        assert!((0..key.min(8)).all(|busy| get(&map, busy.as_bytes()) == Some(busy)));
+    }
+}
+
+#[test]
+fn a_prefix_map_finds_the_longest() {
+    let ((map, _), mut model, mut random) = (
+        new_map(MapKind::Prefix, 20, 4096),
+        BTreeMap::new(),
+        fastrand::Rng::with_seed(3),
+    );
+    let key = |length: u32, address: u128| [length.as_bytes(), &address.to_be_bytes()].concat();
+    let cut = |length: u32, address: u128| address & !u128::MAX.checked_shr(length).unwrap_or(0);
+    for value in 0..3000 {
+        let (length, address) = (
+            random.u32(..=128),
+            1 << random.u32(..128) | 1 << random.u32(..128),
+        );
+        let longest = (0..=128)
+            .rev()
+            .find_map(|length| model.get(&(length, cut(length, address))));
+        assert_eq!(get(&map, &key(128, address)), longest.copied());
+        if value % 3 == 0 {
+            assert_eq!(
+                map.delete(&key(length, address)).is_ok(),
+                model.remove(&(length, cut(length, address))).is_some()
+            );
+        } else {
+            assert!(put(&map, &key(length, address), value));
+            model.insert((length, cut(length, address)), value);
+        }
+    }
+}
+
+#[test]
+fn scribbled_maps_answer_in_time_and_from_inside() {
+    let mut random = fastrand::Rng::with_seed(4);
+    for kind in [
+        MapKind::Hash,
+        MapKind::LruHash,
+        MapKind::Prefix,
+        MapKind::Ring,
+    ] {
+        let (map, memory) = new_map(kind, 8, if kind == MapKind::Ring { 4096 } else { 16 });
+        for _ in 0..100_000 {
+            memory.write(
+                4 * random.usize(..memory.len() / 4),
+                &(random.u32(..) >> [0, 20, 28][random.usize(..3)]),
+            );
+            let key = [random.u32(..34), random.u32(..4)];
+            let (found, size) = match (kind, random.u8(..3)) {
+                (MapKind::Ring, 0) => (map.consume(|_| ()).and(None), 0),
+                (MapKind::Ring, _) => (map.reserve(100), 100),
+                (_, 0) => (map.delete(key.as_bytes()).ok().and(None), 0),
+                _ => (
+                    put(&map, key.as_bytes(), 1)
+                        .then(|| map.find(key.as_bytes()))
+                        .flatten(),
+                    4,
+                ),
+            };
+            assert!(found.is_none_or(|at| at + size <= memory.len()));
+        }
+    }
+}
+
+#[test]
+fn timers_fire_once_when_due_and_survive_a_restart() {
+    let (deadlines, mut model, mut random) =
+        (memory(8 * 50), HashMap::new(), fastrand::Rng::with_seed(5));
+    for restart in 0..200 {
+        let mut cells = [TimerCell::default(); 50];
+        let mut timers = Timers::resume(deadlines, &mut cells);
+        for now in restart * 100 + 1..=restart * 100 + 100 {
+            let (key, due) = (
+                random.u32(..50),
+                if random.u8(..5) == 0 {
+                    0
+                } else {
+                    now + random.u64(..150)
+                },
+            );
+            timers.set(key, due).unwrap();
+            model.insert(key, due);
+            while timers.next_due().is_some_and(|due| due <= now) {
+                let Some(key) = timers.pop(now) else { continue };
+                assert_eq!(model.remove(&key), Some(now));
+                timers.finish(key);
+            }
+            assert!(model.values().all(|&due| due == 0 || due > now));
+        }
+        assert_eq!(timers.set(50, 1), None);
+    }
+}

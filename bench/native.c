@@ -7,7 +7,8 @@
 #include <weft.h>
 
 /* Every helper of the runtime takes the run, and five words. */
-#define RUNTIME(name) long runtime_##name(void *, void *, void *, void *, void *, void *) __asm__(#name)
+#define RUNTIME(name)                                                                              \
+    long runtime_##name(void *, void *, void *, void *, void *, void *) __asm__(#name)
 RUNTIME(bpf_map_lookup_elem);
 RUNTIME(weft_checksum_ok);
 RUNTIME(weft_push);

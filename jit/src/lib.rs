@@ -51,5 +51,5 @@ impl Error {
 /// Returns an ELF object for this machine's CPU, for [`Image::load`].
 pub fn compile(program: &Program, options: Options) -> Result<Vec<u8>, Error> {
     let text = lift::lift(program, lift::Style::new(options));
-    optimise::machine_code(text.as_bytes(), options)
+    optimise::machine_code(text.as_bytes(), program.summary().instructions, options)
 }

@@ -17,6 +17,17 @@ use crate::{Error, Options, Tier};
 
 const RUNTIME: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/weft_runtime.bc"));
 
+/// LLVM cannot be stopped, and some of its passes are quadratic. So above this many operations
+/// loops are not made any larger; and above the next, only passes that take linear time run.
+const LARGE: u32 = 1500;
+const HUGE: u32 = 4096;
+const TIDY: &str = "globaldce,function(sroa),always-inline,function(sroa,early-cse,adce),globaldce";
+
+/// After the usual pipeline comes a second look for checks that the program has made itself.
+const OPTIMISE: &str = "globaldce,function(sroa,early-cse,simplifycfg),default<O3>,\
+    function(correlated-propagation,constraint-elimination,instcombine<no-verify-fixpoint>,\
+    simplifycfg,adce)";
+
 pub fn start_llvm() {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| Target::initialize_x86(&InitializationConfig::default()));
@@ -40,8 +51,9 @@ fn parse<'c>(context: &'c Context, module: &[u8]) -> Result<Module<'c>, Error> {
     parsed
 }
 
-/// `handlers` is IR, as text or bitcode, that defines the runtime's `weft_on_*` functions.
-pub fn machine_code(handlers: &[u8], options: Options) -> Result<Vec<u8>, Error> {
+/// `handlers` is IR, as text or bitcode, that defines the runtime's `weft_on_*` functions,
+/// from a program of so many `operations`.
+pub fn machine_code(handlers: &[u8], operations: u32, options: Options) -> Result<Vec<u8>, Error> {
     start_llvm();
     let context = Context::create();
     let (module, handlers) = (parse(&context, RUNTIME)?, parse(&context, handlers)?);
@@ -53,10 +65,8 @@ pub fn machine_code(handlers: &[u8], options: Options) -> Result<Vec<u8>, Error>
 
     let (level, passes) = match options.tier {
         Tier::Quick => (OptimizationLevel::None, "globaldce,function(mem2reg)"),
-        Tier::Optimised => (
-            OptimizationLevel::Aggressive,
-            "globaldce,function(sroa,early-cse,simplifycfg),default<O3>,function(correlated-propagation,constraint-elimination,instcombine<no-verify-fixpoint>,simplifycfg,adce)",
-        ),
+        Tier::Optimised if operations > HUGE => (OptimizationLevel::None, TIDY),
+        Tier::Optimised => (OptimizationLevel::Aggressive, OPTIMISE),
     };
     let ([cpu, features], triple) = (host(), module.get_triple());
     let target = Target::from_triple(&triple).map_err(Error::new)?;
@@ -69,8 +79,11 @@ pub fn machine_code(handlers: &[u8], options: Options) -> Result<Vec<u8>, Error>
         CodeModel::Small,
     );
     let machine = machine.ok_or_else(|| Error::new("LLVM does not know this CPU"))?;
-    let tuning = PassBuilderOptions::create();
-    tuning.set_loop_slp_vectorization(true);
+    let (tuning, is_large) = (PassBuilderOptions::create(), operations > LARGE);
+    tuning.set_loop_slp_vectorization(!is_large);
+    tuning.set_loop_vectorization(!is_large);
+    tuning.set_loop_interleaving(!is_large);
+    tuning.set_loop_unrolling(!is_large);
     module
         .run_passes(passes, &machine, tuning)
         .map_err(Error::new)?;

@@ -35,7 +35,7 @@ WEFT_HELPER(181, long, bpf_loop, __u32 count, void *callback, void *argument, __
 #define WEFT_ON_ERROR SEC("weft/error")
 
 /* Maps are declared as for libbpf. What Linux keeps per CPU, Weft keeps per lane. */
-#define __uint(name, value) int(*name)[value]
+#define __uint(name, value) int (*name)[value]
 #define __type(name, type) __typeof__(type) *name
 
 enum {

@@ -29,8 +29,8 @@ static __always_inline int checksum_is_right(const struct weft_ctx *ctx,
 }
 
 /* Gives the socket's queue the envelope, and `length` bytes from after the UDP header. */
-static __always_inline int deliver(const struct weft_ctx *ctx, __u16 local_port,
-                                   __u16 remote_port, __u8 is_error, __u64 length)
+static __always_inline int deliver(const struct weft_ctx *ctx, __u16 local_port, __u16 remote_port,
+                                   __u8 is_error, __u64 length)
 {
     struct udp_envelope envelope = {
         .local = ctx->local,

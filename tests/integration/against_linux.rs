@@ -1,15 +1,18 @@
-//! The same objects and packets through Weft and through Linux's `BPF_PROG_TEST_RUN`.
+//! The same objects and packets through Weft and through Linux's `BPF_PROG_TEST_RUN`; and
+//! AF_XDP. Both need Linux's own eBPF, so this harness can skip a test and say why.
 
 use libtest_mimic::{Arguments, Completion, Trial};
 use weft_admission::{Policy, Proof};
 use weft_jit::{Image, Instance, Options};
-use weft_testbed::{frames, kernel, programs};
+use weft_testbed::{Backend, Stream, Wire, frames, kernel, programs};
 
 fn compare(object: &[u8], proof: Proof) -> Completion {
     let mut linux = match kernel::Loaded::new(object) {
         Ok(linux) => linux,
         Err(error) => {
-            return Completion::ignored_with(format!("this kernel does not load it: {error}"));
+            return Completion::ignored_with(format!(
+                "this kernel does not load it: {error}; WEFT_LIBBPF_LOG=1 shows why"
+            ));
         }
     };
     let program = weft_admission::admit(
@@ -76,6 +79,25 @@ fn compare(object: &[u8], proof: Proof) -> Completion {
     Completion::Completed
 }
 
+fn an_af_xdp_port_reaches_linux() -> Completion {
+    let (wire, port) = (Wire::lay(), "[[port]]\nname = 'uplink'\naf_xdp = 'weft0'\n");
+    if !std::fs::read_to_string("/proc/net/protocols")
+        .unwrap()
+        .contains("\nXDP ")
+    {
+        return Completion::ignored_with("this kernel has no AF_XDP");
+    }
+    let backend = Backend::start_in(&wire.host, &format!("{port}{}", Wire::tenant("a", 2)));
+    let _echo = backend.echo("a");
+    for (from, to) in [
+        ("192.0.2.1:0", "192.0.2.2:7"),
+        ("[2001:db8::1]:0", "[2001:db8::2]:7"),
+    ] {
+        assert!(Stream::from_linux(wire.linux.udp(from), to).finish() > 0);
+    }
+    Completion::Completed
+}
+
 fn main() {
     let obstacle = kernel::obstacle();
     let trial = |name: String, object: Box<dyn FnOnce() -> Vec<u8> + Send>, proof| {
@@ -105,5 +127,11 @@ fn main() {
             Proof::Confined,
         ));
     }
+    let af_xdp =
+        move || Ok(obstacle.map_or_else(an_af_xdp_port_reaches_linux, Completion::ignored_with));
+    trials.push(Trial::ignorable_test(
+        "an_af_xdp_port_reaches_linux",
+        af_xdp,
+    ));
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }

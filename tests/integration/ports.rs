@@ -67,12 +67,6 @@ fn any_driver_is_opened_by_its_device_string() {
 }
 
 #[test]
-fn an_af_xdp_port_reaches_linux() {
-    let (backend, wire) = start("", "[[port]]\nname = 'uplink'\naf_xdp = 'weft0'\n", "");
-    echo_every_size(&backend, &wire);
-}
-
-#[test]
 fn the_host_answers_pings_for_a_running_tenant() {
     let (backend, wire) = start("", Wire::PORT, "");
     let ping = |address, wait| {

@@ -19,8 +19,10 @@ SEC("xdp") int escape(struct xdp_md *ctx)
 
     bpf_map_update_elem(&table, &zero, &local, BPF_NOEXIST);
 
-    void *bases[] = {NULL, order, ctx, &local, &variable, (void *)&constant, &table,
-                     bpf_map_lookup_elem(&table, &zero)};
+    void *bases[] = {NULL,      order,
+                     ctx,       &local,
+                     &variable, (void *)&constant,
+                     &table,    bpf_map_lookup_elem(&table, &zero)};
     volatile __u64 *target = bases[order->base] + order->offset;
 
     switch (order->action) {

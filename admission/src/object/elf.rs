@@ -40,10 +40,7 @@ impl<'a> Object<'a> {
     pub fn parse(bytes: &'a [u8], policy: &Policy) -> Result<Self, Refusal> {
         if bytes.len() > MAX_OBJECT {
             return Err(Refusal::new(
-                format!(
-                    "the object has {} bytes; the limit is {MAX_OBJECT}",
-                    bytes.len()
-                ),
+                format!("the object is over the limit of {MAX_OBJECT} bytes"),
                 "remove its DWARF with `llvm-strip -g`, which keeps BTF",
             ));
         }

@@ -42,7 +42,7 @@ impl Serve {
         let (host, _sockets) = Host::start(config, provider)?;
         let config = &host.config;
         log::info!(
-            "serving {} tenants on {} workers, in {}",
+            "serving tenants: {}, workers: {}, sockets: {}",
             config.tenants.len(),
             config.worker_count(),
             config.runtime_dir.display()

@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use nix::sys::eventfd::EventFd;
+use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, fstatfs};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use weft_abi::control::{MAX_PIECES, Piece};
 use weft_abi::queue::LANE_PAGE;
@@ -16,6 +17,8 @@ use super::bus::{MAX_REGIONS, Watch};
 use crate::host::Tenant;
 
 const PAGE: u64 = 4096;
+/// All guests share one address space.
+const MAX_GUEST_MEMORY: u64 = 2 << 40;
 
 /// The hypervisor's memory table.
 pub struct Table {
@@ -42,6 +45,9 @@ impl Table {
             return Err(io::Error::other(format!(
                 "the guest has more than {MAX_REGIONS} memory regions"
             )));
+        }
+        if memory.iter().map(|region| region.len()).sum::<u64>() > MAX_GUEST_MEMORY {
+            return Err(io::Error::other("the guest has more than 2 TiB of memory"));
         }
         let mut watches = Vec::new();
         for region in memory.iter() {
@@ -97,6 +103,17 @@ impl Table {
         };
         let (parts, origins): (Vec<_>, Vec<_>) =
             pieces.iter().map(locate).collect::<Result<_, _>>()?;
+        // A worker would wait for a disk, or for ever for a file system that the tenant serves.
+        let is_ram = |part: &Part<'_>| {
+            fstatfs(part.file).is_ok_and(|facts| {
+                [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&facts.filesystem_type())
+            })
+        };
+        if !parts.iter().all(is_ram) {
+            return Err(
+                "the guest's memory is not in RAM: back it with a memfd, tmpfs or hugetlbfs".into(),
+            );
+        }
         let total = parts
             .iter()
             .fold(0_usize, |total, part| total.saturating_add(part.length));

@@ -56,7 +56,7 @@ int weft_dpdk_find(const char *name)
 
     if (rte_eth_dev_get_port_by_name(name, &port) == 0)
         return port;
-    RTE_ETH_FOREACH_MATCHING_DEV(port, name, &iterator) {
+    RTE_ETH_FOREACH_MATCHING_DEV (port, name, &iterator) {
         rte_eth_iterator_cleanup(&iterator);
         return port;
     }

@@ -105,7 +105,7 @@ pub fn lift(program: &Program, style: Style) -> String {
         declarations: BTreeSet::new(),
         functions: String::new(),
         resolvers: HashMap::new(),
-        inline_calls: 128,
+        inline_calls: 64,
     };
     module.maps();
     let names = ["rx", "queue", "timer", "flush", "error"];

@@ -1,4 +1,5 @@
-/* Rewrites the destination of UDP datagrams, and sums each again from its first byte to its last. */
+/* Rewrites the destination of UDP datagrams, and sums each again from its first byte to its last.
+ */
 #include "xdp.h"
 
 SEC("xdp") int translate(struct xdp_md *ctx)

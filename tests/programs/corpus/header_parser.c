@@ -58,7 +58,8 @@ SEC("xdp") int parse(struct xdp_md *ctx)
 
     __be16 type = eth->h_proto;
 
-    for (int i = 0; i < 4 && (type == bpf_htons(ETH_P_8021Q) || type == bpf_htons(ETH_P_8021AD)); i++) {
+    for (int i = 0; i < 4 && (type == bpf_htons(ETH_P_8021Q) || type == bpf_htons(ETH_P_8021AD));
+         i++) {
         __be16 *tag = take(&cursor, 4);
 
         if (!tag)

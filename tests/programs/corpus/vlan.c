@@ -10,7 +10,8 @@ SEC("xdp") int swap_tag(struct xdp_md *ctx)
         return XDP_ABORTED;
     __builtin_memcpy(&saved, eth, sizeof(saved));
 
-    int tagged = saved.h_proto == bpf_htons(ETH_P_8021Q) || saved.h_proto == bpf_htons(ETH_P_8021AD);
+    int tagged =
+        saved.h_proto == bpf_htons(ETH_P_8021Q) || saved.h_proto == bpf_htons(ETH_P_8021AD);
 
     if (bpf_xdp_adjust_head(ctx, tagged ? 4 : -4))
         return XDP_ABORTED;

@@ -20,7 +20,8 @@ fn check_llvm() {
     let major = version.and_then(|version| version.split('.').next()?.parse::<u32>().ok());
     if let Some(major) = major.filter(|&major| major > LLVM) {
         println!(
-            "cargo::error=this rustc makes LLVM {major} bitcode, but Weft links LLVM {LLVM}: build with Rust 1.95"
+            "cargo::error=this rustc makes LLVM {major} bitcode, but Weft links LLVM {LLVM}: \
+             build with Rust 1.95"
         );
     }
 }

@@ -4,7 +4,8 @@ use std::process::Command;
 
 fn main() {
     println!(
-        "cargo::rerun-if-changed=sdk\ncargo::rerun-if-changed=udp\ncargo::rerun-if-env-changed=CLANG"
+        "cargo::rerun-if-changed=sdk\ncargo::rerun-if-changed=udp\\
+         ncargo::rerun-if-env-changed=CLANG"
     );
     let out = std::env::var("OUT_DIR").expect("cargo sets OUT_DIR");
     let compile = |clang: String| {

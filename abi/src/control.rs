@@ -27,7 +27,8 @@ numbered! {
         Hello = 1,
         /// One or more [`Piece`]s.
         Arena = 2,
-        /// A [`Slot`] and an object file, bare or certified, answered by [`Admitted`] and a [`MapInfo`] for each map.
+        /// A [`Slot`] and an object file, bare or certified, answered by [`Admitted`] and a
+        /// [`MapInfo`] for each map.
         Admit = 3,
         /// A [`Slot`] and a [`Placement`] for each map of the program last admitted to it.
         Attach = 4,

@@ -129,29 +129,37 @@ helpers! {
     /// Returns the tenant's clock, in nanoseconds.
     5 bpf_ktime_get_ns() -> Number, 1;
     /// Writes a line to the backend's log, at a limited rate.
-    6 bpf_trace_printk(format: Input, length: Number, a: Optional, b: Optional, c: Optional) -> Number, 50;
+    6 bpf_trace_printk(
+        format: Input, length: Number, a: Optional, b: Optional, c: Optional
+    ) -> Number, 50;
     /// Returns 32 pseudo-random bits.
     7 bpf_get_prandom_u32() -> Number, 5;
     /// Returns the lane.
     8 bpf_get_smp_processor_id() -> Number, 1;
     /// Returns `seed` plus the Internet checksum's sum over `to`, less that over `from`.
-    28 bpf_csum_diff(from: Input, from_length: Number, to: Input, to_length: Number, seed: Number) -> Number, 15;
+    28 bpf_csum_diff(
+        from: Input, from_length: Number, to: Input, to_length: Number, seed: Number
+    ) -> Number, 15;
     /// Returns the tenant's clock, in nanoseconds.
     125 bpf_ktime_get_boot_ns() -> Number, 1;
     /// Adds a record to a ring buffer.
-    130 bpf_ringbuf_output(ring: Map(RING), data: Input, length: Number, flags: Number) -> Number, 40;
+    130 bpf_ringbuf_output(
+        ring: Map(RING), data: Input, length: Number, flags: Number
+    ) -> Number, 40;
     /// Returns room for a record of a constant length, or null.
     131 bpf_ringbuf_reserve(ring: Map(RING), length: Number, flags: Number) -> Record, 30;
     /// Hands a reserved record to the reader.
     132 bpf_ringbuf_submit(record: Record, flags: Number) -> Number, 10;
     /// Gives a reserved record up.
     133 bpf_ringbuf_discard(record: Record, flags: Number) -> Number, 10;
-    /// Returns a ring buffer's unread bytes (0), size (1), or reader's (2) or writer's (3) position.
+    /// Returns a ring buffer's unread bytes (0), size (1), read (2) or write (3) position.
     134 bpf_ringbuf_query(ring: Map(RING), what: Number) -> Number, 10;
     /// Returns the tenant's clock, in nanoseconds.
     160 bpf_ktime_get_coarse_ns() -> Number, 1;
     /// Like `bpf_trace_printk`, with up to twelve 64-bit values in an array.
-    177 bpf_trace_vprintk(format: Input, length: Number, values: Input, values_length: Number) -> Number, 50;
+    177 bpf_trace_vprintk(
+        format: Input, length: Number, values: Input, values_length: Number
+    ) -> Number, 50;
   }
   Functions {
     /// Carries on in another function of the same object. Returns only if there is none.
@@ -159,7 +167,9 @@ helpers! {
     /// Names the device that `XDP_REDIRECT` sends the packet to.
     23 bpf_redirect(device: Number, flags: Number) -> Number, 2;
     /// Adds a sample, and optionally the start of the packet, to the lane's buffer.
-    25 bpf_perf_event_output(context: Context, map: Map(EVENTS), flags: Number, data: Input, length: Number) -> Number, 200;
+    25 bpf_perf_event_output(
+        context: Context, map: Map(EVENTS), flags: Number, data: Input, length: Number
+    ) -> Number, 200;
     /// Moves the start of the packet.
     44 bpf_xdp_adjust_head(context: Context, delta: Number) -> Moved, 40;
     /// Like `bpf_redirect`, with the device from a map.
@@ -171,15 +181,21 @@ helpers! {
     /// Returns the packet's length.
     188 bpf_xdp_get_buff_len(context: Context) -> Number, 1;
     /// Copies from the packet.
-    189 bpf_xdp_load_bytes(context: Context, offset: Number, to: Output, length: Number) -> Number, 10;
+    189 bpf_xdp_load_bytes(
+        context: Context, offset: Number, to: Output, length: Number
+    ) -> Number, 10;
     /// Copies to the packet.
-    190 bpf_xdp_store_bytes(context: Context, offset: Number, from: Input, length: Number) -> Number, 10;
+    190 bpf_xdp_store_bytes(
+        context: Context, offset: Number, from: Input, length: Number
+    ) -> Number, 10;
   }
   Protocols {
     /// Sends all of the packets or none, and returns how many.
     0x5700 weft_send(send: Send, header: Input, header_length: Number) -> Number, 300;
     /// Pushes one entry to the guest: the header, then a range of the event's data.
-    0x5701 weft_push(queue: Number, header: Input, header_length: Number, offset: Number, length: Number) -> Number, 150;
+    0x5701 weft_push(
+        queue: Number, header: Input, header_length: Number, offset: Number, length: Number
+    ) -> Number, 150;
     /// Arms a timer for a time on the tenant's clock. Zero disarms it.
     0x5702 weft_timer_set(key: Number, deadline: Number) -> Number, 40;
     /// Asks for the flush handler to run at the end of this burst.

@@ -209,7 +209,8 @@ impl core::fmt::Display for MapShape {
         };
         write!(
             out,
-            "{kind} of {max_entries} entries, with {key_size}-byte keys and {value_size}-byte values"
+            "{kind} of {max_entries} entries, with {key_size}-byte keys and {value_size}-byte \
+             values"
         )
     }
 }

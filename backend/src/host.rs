@@ -63,8 +63,9 @@ impl Tenant {
             .is_quarantined()
             .then(|| self.lanes.counters().into_iter().sum())?;
         Some(format!(
-            "quarantined: its programs faulted {} times within a second (in all, {} bad accesses and {} runs out of fuel); \
-             once they are mended, the operator can run `weft release {}`",
+            "quarantined: its programs faulted {} times within a second (in all, {} bad accesses \
+             and {} runs out of fuel); once they are mended, the operator can run `weft release \
+             {}`",
             self.config.max_faults,
             counters.get(Counter::DropFault),
             counters.get(Counter::DropNoFuel),

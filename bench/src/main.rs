@@ -109,9 +109,8 @@ fn run(benchmark: &Benchmark) -> Option<Value> {
         "  Weft {weft:.0}, peer {peer:.0} {}; ratio {ratio:.3}{target}",
         benchmark.unit
     );
-    Some(
-        json!({ "name": benchmark.name, "weft": weft, "peer": peer, "unit": benchmark.unit, "ratio": ratio }),
-    )
+    let Benchmark { name, unit, .. } = benchmark;
+    Some(json!({ "name": name, "weft": weft, "peer": peer, "unit": unit, "ratio": ratio }))
 }
 
 fn main() -> ExitCode {

@@ -49,7 +49,7 @@ fn unused_seconds(cores: &[usize]) -> f64 {
         / 100.0
 }
 
-/// What `work` returns, for each second that either core was busy: in any process, or in the kernel.
+/// What `work` returns, for each second that either core was busy, in any process or the kernel.
 pub fn per_cpu_second(work: impl FnOnce() -> u64) -> f64 {
     let mut cores = cores().to_vec();
     cores.dedup();

@@ -15,7 +15,8 @@ pub fn compare() -> Result<Comparison, String> {
     kernel::obstacle().map_or(Ok(()), Err)?;
     let new = programs::compile("corpus/flow_counter", "");
     let old = programs::compile_text(
-        "#include \"xdp.h\"\nSEC(\"xdp\") int block(struct xdp_md *ctx) { return ipv4_of(ctx) ? XDP_DROP : XDP_PASS; }",
+        "#include \"xdp.h\"\nSEC(\"xdp\") int block(struct xdp_md *ctx) { return ipv4_of(ctx) ? \
+         XDP_DROP : XDP_PASS; }",
         "",
     );
     let folder = tempfile::tempdir().expect("a temporary folder");
@@ -66,7 +67,7 @@ pub fn compare() -> Result<Comparison, String> {
         let interface = nix::net::if_::if_nametoindex("far").expect("the interface exists");
         blocker.attach(interface).expect("it attaches");
         while link.server.recv(&mut [0; 64]).is_ok() {}
-        // Packets pass before the call that attaches returns, so another thread looks for the first.
+        // Packets pass before `attach` returns, so another thread looks for the first.
         std::thread::scope(|scope| {
             let first = scope.spawn(|| {
                 while link

@@ -65,7 +65,13 @@ impl Rights {
     pub(crate) fn take(self) {
         // SAFETY: key 0 stays open, so no memory that Rust owns is shut.
         unsafe {
-            std::arch::asm!("wrpkru", in("eax") self.0, in("ecx") 0, in("edx") 0, options(nostack, preserves_flags))
+            std::arch::asm!(
+                "wrpkru",
+                in("eax") self.0,
+                in("ecx") 0,
+                in("edx") 0,
+                options(nostack, preserves_flags),
+            )
         };
     }
 }

@@ -179,7 +179,12 @@ fn settle(worker: &Worker, core: Option<usize>) -> io::Result<()> {
         let pinned = set
             .set(core)
             .and_then(|()| sched_setaffinity(Pid::from_raw(0), &set));
-        pinned.map_err(|_| io::Error::other(format!("a worker cannot run on core {core}: list in `cores` only those that this process may use")))?;
+        pinned.map_err(|_| {
+            io::Error::other(format!(
+                "a worker cannot run on core {core}: list in `cores` only those that this process \
+                 may use"
+            ))
+        })?;
     }
     if let Pool::Dpdk(pool) = *worker.fabric.pool {
         pool.join();

@@ -64,7 +64,8 @@ impl Window {
         let base = unsafe { mmap_anonymous(None, length, ProtFlags::PROT_NONE, RESERVED) };
         let base = base.map_err(|error| {
             io::Error::other(format!(
-                "cannot reserve 8 GiB of address space for each tenant ({error}): raise `ulimit -v`"
+                "cannot reserve 8 GiB of address space for each tenant ({error}): raise `ulimit \
+                 -v`"
             ))
         })?;
         let reservation = Arc::new(Reservation(base, length.get()));

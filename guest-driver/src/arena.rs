@@ -38,10 +38,18 @@ impl Arena {
     /// Zeroed bytes. `purpose` completes "there is no room for".
     pub fn allocate(self: &Arc<Self>, length: usize, purpose: &str) -> Result<Buffer> {
         let size = length.clamp(1, 1 << 40).next_multiple_of(ALIGN);
-        let range = self.free.lock().unwrap_or_else(PoisonError::into_inner).allocate_range(size).map_err(|_| {
-            let total = self.bytes().len() >> 20;
-            Error::Invalid(format!("the arena of {total} MiB has no room for {purpose}, which takes {length} bytes: ask for a larger one"))
-        })?;
+        let range = self
+            .free
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .allocate_range(size)
+            .map_err(|_| {
+                let total = self.bytes().len() >> 20;
+                Error::Invalid(format!(
+                    "the arena of {total} MiB has no room for {purpose}, which takes {length} \
+                     bytes: ask for a larger one"
+                ))
+            })?;
         let buffer = Buffer {
             arena: self.clone(),
             range,

@@ -116,7 +116,8 @@ impl Control {
     pub fn exchange(&mut self, request: &[u8], patience: Duration) -> Result<Vec<u8>> {
         if request.len() > MAX_REQUEST {
             return Err(Error::Invalid(format!(
-                "the object is over the limit of {MAX_OBJECT} bytes: remove its DWARF with `llvm-strip -g`"
+                "the object is over the limit of {MAX_OBJECT} bytes: remove its DWARF with \
+                 `llvm-strip -g`"
             )));
         }
         let reply = |control: &mut Self| control.rings.reply(control.arena.pages.bytes());

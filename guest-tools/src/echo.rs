@@ -13,7 +13,8 @@ const BATCH: usize = 64;
 #[derive(Args)]
 pub struct Echo {
     /// A UDP port to echo on; repeat it for more
-    #[arg(long, value_name = "PORT", required = true, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "PORT", required = true)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     udp: Vec<u16>,
     #[arg(long, help = programs::HELP)]
     commands: bool,

@@ -18,7 +18,8 @@ pub struct Ping {
     #[arg(long, value_name = "ADDRESS:PORT")]
     udp: SocketAddr,
     /// How many datagrams to send, one at a time
-    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
+    #[arg(long, default_value_t = 100)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     count: u32,
     /// The bytes in each
     #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u16).range(4..))]
@@ -62,7 +63,8 @@ impl Ping {
                 }
                 None if stop.is_asked() => break,
                 None => bail!(
-                    "datagram {number} got no answer from {}: `weft status` on the host counts drops by reason",
+                    "datagram {number} got no answer from {}: `weft status` on the host counts \
+                     drops by reason",
                     self.udp
                 ),
             }

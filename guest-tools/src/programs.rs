@@ -6,7 +6,8 @@ use anyhow::{Context, Result, bail};
 use weft_guest_driver::{Admission, Device, Program, Source};
 
 pub const HELP: &str = "Take commands on standard input: `load LABEL FILE`, `replace LABEL FILE`, \
-    `rollback LABEL` and `unload LABEL`. FILE is an object, or `@NAME` from the host's registry. The label `udp` is the protocol";
+                        `rollback LABEL` and `unload LABEL`. FILE is an object, or `@NAME` from \
+                        the host's registry. The label `udp` is the protocol";
 
 pub fn describe(admission: &Admission) -> String {
     let Admission {
@@ -21,7 +22,8 @@ pub fn describe(admission: &Admission) -> String {
     match compile_time.is_zero() {
         true => format!("{instructions} instructions, {cost}, from the host's cache"),
         false => format!(
-            "{instructions} instructions, {cost}, verified in {verify_time:.1?}, compiled in {compile_time:.1?}"
+            "{instructions} instructions, {cost}, verified in {verify_time:.1?}, compiled in \
+             {compile_time:.1?}"
         ),
     }
 }

@@ -25,8 +25,8 @@ const TIDY: &str = "globaldce,function(sroa),always-inline,function(sroa,early-c
 
 /// After the usual pipeline comes a second look for checks that the program has made itself.
 const OPTIMISE: &str = "globaldce,function(sroa,early-cse,simplifycfg),default<O3>,\
-    function(correlated-propagation,constraint-elimination,instcombine<no-verify-fixpoint>,\
-    simplifycfg,adce)";
+                        function(correlated-propagation,constraint-elimination,\
+                        instcombine<no-verify-fixpoint>,simplifycfg,adce)";
 
 pub fn start_llvm() {
     static STARTED: Once = Once::new();

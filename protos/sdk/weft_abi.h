@@ -137,7 +137,7 @@ WEFT_HELPER(0x84, long, bpf_ringbuf_submit, void *record, __u64 flags);
 /* Gives a reserved record up. */
 WEFT_HELPER(0x85, long, bpf_ringbuf_discard, void *record, __u64 flags);
 
-/* Returns a ring buffer's unread bytes (0), size (1), or reader's (2) or writer's (3) position. */
+/* Returns a ring buffer's unread bytes (0), size (1), read (2) or write (3) position. */
 WEFT_HELPER(0x86, long, bpf_ringbuf_query, void *ring, __u64 what);
 
 /* Returns the tenant's clock, in nanoseconds. */

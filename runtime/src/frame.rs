@@ -159,7 +159,7 @@ impl Frame {
         self.start = Buffer::HEADROOM as u16;
     }
 
-    /// Adds zeros to make `len` bytes, so that a device does not pad with what the buffer last held.
+    /// Adds zeros to make `len` bytes, so that no device pads with what the buffer last held.
     #[inline(always)]
     pub fn pad(&mut self, len: usize) {
         let old = usize::from(self.len);

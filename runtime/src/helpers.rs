@@ -127,7 +127,8 @@ macro_rules! helpers {
                 r5: Argument,
             ) -> u64 {
                 #[inline(always)]
-                fn body($run: &mut Run<'_, '_>, $arguments: [Argument; 5]) -> Result<u64, Errno> $body
+                fn body($run: &mut Run<'_, '_>, $arguments: [Argument; 5]) -> Result<u64, Errno>
+                    $body
                 body(run, [r1, r2, r3, r4, r5]).unwrap_or_else(|error| -error as u64)
             }
         )*
@@ -199,7 +200,8 @@ helpers! {
 
     fn bpf_csum_diff(_, [from, from_length, to, to_length, seed]) {
         // SAFETY: two inputs with their lengths.
-        let (from, to) = unsafe { (from.bytes(from_length.number()), to.bytes(to_length.number())) };
+        let (from, to) =
+            unsafe { (from.bytes(from_length.number()), to.bytes(to_length.number())) };
         Ok(Sum::difference(from, to, seed.number() as u32).into())
     }
 
@@ -215,7 +217,9 @@ helpers! {
     fn bpf_ringbuf_reserve(run, [ring, length, flags, ..]) {
         // SAFETY: a ring buffer.
         match unsafe { ring.ring(run) } {
-            Ok((ring, index)) if flags.number() == 0 => Ok(pointer(index, ring.reserve(length.number()))),
+            Ok((ring, index)) if flags.number() == 0 => {
+                Ok(pointer(index, ring.reserve(length.number())))
+            }
             _ => Ok(0),
         }
     }
@@ -236,7 +240,8 @@ helpers! {
         // SAFETY: a ring buffer.
         let (ring, _) = unsafe { ring.map(run) }?;
         let [read, reserved] = ring.positions().unwrap_or_default();
-        let answers = [reserved.wrapping_sub(read), ring.shape().max_entries.into(), read, reserved];
+        let size = ring.shape().max_entries.into();
+        let answers = [reserved.wrapping_sub(read), size, read, reserved];
         Ok(answers.get(what.number()).copied().unwrap_or(0))
     }
 
@@ -362,9 +367,11 @@ helpers! {
             return Ok(0);
         }
         // SAFETY: with frame flags set the data is a packet, which only this thread can write.
-        let packet = unsafe { core::slice::from_raw_parts(run.data.start().as_ptr(), run.data.len()) };
+        let packet =
+            unsafe { core::slice::from_raw_parts(run.data.start().as_ptr(), run.data.len()) };
         let context = &run.context;
-        let pseudo = Sum::pseudo_header(context.remote, context.local, context.protocol, packet.len());
+        let pseudo =
+            Sum::pseudo_header(context.remote, context.local, context.protocol, packet.len());
         let unfinished = run.frame_flags & Frame::FROM_KERNEL != 0
             && Plain::read(packet, offset.number()) == Some(pseudo.folded());
         Ok((unfinished || pseudo.with(packet).verifies()).into())
@@ -416,7 +423,11 @@ fn read_into(to: Shared<'_>, from: Shared<'_>, offset: usize) -> Result<u64, Err
     // The handler may check this copy, so LLVM must not go back to the original for it.
     // SAFETY: no instruction; LLVM only has to assume that the original has changed.
     unsafe {
-        core::arch::asm!("/* {} */", in(reg) source.start().as_ptr(), options(nostack, preserves_flags))
+        core::arch::asm!(
+            "/* {} */",
+            in(reg) source.start().as_ptr(),
+            options(nostack, preserves_flags),
+        )
     };
     Ok(0)
 }

@@ -177,7 +177,8 @@ fn hard_to_verify() -> programs::Object {
     );
     programs::compile_text(
         &format!(
-            "#include \"xdp.h\"\nSEC(\"xdp\") int f(void) {{ volatile long v[60]; {fill}{steps} return 2; }}"
+            "#include \"xdp.h\"\nSEC(\"xdp\") int f(void) {{ volatile long v[60]; {fill}{steps} \
+             return 2; }}"
         ),
         "",
     )

@@ -23,7 +23,8 @@ fn set_up(folder: &Path, more: &str) -> String {
     let [trusted, revoked, registry] =
         ["trusted.pub", "revoked", "registry"].map(|name| folder.join(name));
     format!(
-        "[admission]\ntrusted_keys = [{trusted:?}]\nrevoked_keys = [{revoked:?}]\nregistry = {registry:?}\n{more}"
+        "[admission]\ntrusted_keys = [{trusted:?}]\nrevoked_keys = [{revoked:?}]\nregistry = \
+         {registry:?}\n{more}"
     )
 }
 

@@ -346,7 +346,8 @@ fn a_provider_adds_a_helper_whose_arguments_are_checked() {
         },
     );
     let text = "#include \"xdp.h\"\nstatic long (*reverse)(void *, __u64) = (void *)0x10000;
-        SEC(\"xdp\") int f(struct xdp_md *ctx) { return DATA(ctx) + CHECKED > END(ctx) ? 1 : reverse(DATA(ctx), 4); }";
+        SEC(\"xdp\") int f(struct xdp_md *ctx) { return DATA(ctx) + CHECKED > END(ctx) ? 1 : \
+                reverse(DATA(ctx), 4); }";
     let [sound, unsound] =
         ["-DCHECKED=4", "-DCHECKED=3"].map(|flags| programs::compile_text(text, flags).bytes);
     let policy = |proof| Policy {

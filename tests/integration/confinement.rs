@@ -82,7 +82,7 @@ fn no_pointer_helper_or_loop_gets_out() {
             for (action, offset) in (1..=9)
                 .flat_map(|action| (-300..300_i64).map(move |offset| (action, offset as u64)))
             {
-                // Its own stack and packet are its own to ruin, and may then send it round for ever.
+                // Its own memory is its own to ruin, so any verdict will do.
                 attempt([action, base, offset, [8, 41, u64::MAX][offset as usize % 3]]);
             }
         }
@@ -112,7 +112,8 @@ fn no_pointer_helper_or_loop_gets_out() {
 
 #[test]
 fn the_stack_starts_out_zeroed_every_time() {
-    let text = "#include \"xdp.h\"\nSEC(\"xdp\") int f(struct xdp_md *ctx) { volatile __u8 left[500], *data = DATA(ctx);
+    let text = "#include \"xdp.h\"\nSEC(\"xdp\") int f(struct xdp_md *ctx) { volatile __u8 \
+                left[500], *data = DATA(ctx);
         for (int i = 0; i < 500; i++) { data[0] |= left[i]; left[i] = 0xff; } return XDP_PASS; }";
     let program = admit(&programs::compile_text(text, "").bytes, Proof::Confined).unwrap();
     for tier in [Tier::Quick, Tier::Optimised] {
@@ -129,7 +130,8 @@ fn the_stack_starts_out_zeroed_every_time() {
 
 #[test]
 fn confining_only_writes_lets_reads_run_a_little_past_the_packet() {
-    let text = "#include \"xdp.h\"\nSEC(\"xdp\") int f(struct xdp_md *ctx) { volatile __u8 *data = DATA(ctx);
+    let text = "#include \"xdp.h\"\nSEC(\"xdp\") int f(struct xdp_md *ctx) { volatile __u8 *data \
+                = DATA(ctx);
         if (data[0]) data[data[1]] = 1; else data[0] = data[data[1]]; return XDP_PASS; }";
     let program = admit(&programs::compile_text(text, "").bytes, Proof::Confined).unwrap();
     let verdicts = |trust_reads| {
@@ -190,7 +192,8 @@ fn plain_c_runs_with_a_heap_a_linked_list_and_a_large_stack() {
 
 #[test]
 fn a_tenant_that_keeps_faulting_is_quarantined_with_the_reason() {
-    let third = "[[tenant]]\nname = 'c'\naddresses = ['10.0.0.3/24']\nunproven = 'confine'\nmax_faults = 10";
+    let third = "[[tenant]]\nname = 'c'\naddresses = ['10.0.0.3/24']\nunproven = \
+                 'confine'\nmax_faults = 10";
     let (mut backend, faulty) = (
         Backend::start(&(Backend::pair_config("", "") + third)),
         programs::compile("refused", "-DCASE=2"),

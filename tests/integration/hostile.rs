@@ -294,7 +294,8 @@ fn an_arena_outside_guest_memory_is_refused() {
 
 #[test]
 fn a_refused_program_gets_its_own_line_back() {
-    let source = "#include <weft.h>\nWEFT_ON_RX int on_rx(const struct weft_ctx *ctx)\n{\n    return *(char *)ctx->data;\n}\n";
+    let source = "#include <weft.h>\nWEFT_ON_RX int on_rx(const struct weft_ctx *ctx)\n{\n    \
+                  return *(char *)ctx->data;\n}\n";
     let object = programs::compile_text(source, "");
     beside_a_stream(|backend| {
         let mut device = backend.device("c");

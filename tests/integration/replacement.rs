@@ -224,7 +224,8 @@ fn a_large_program_runs_at_once_and_is_optimised_later() {
         .collect();
     let object = programs::compile_text(
         &format!(
-            "#include \"xdp.h\"\nvolatile long total; SEC(\"xdp\") int f(void) {{ {steps} return XDP_PASS; }}"
+            "#include \"xdp.h\"\nvolatile long total; SEC(\"xdp\") int f(void) {{ {steps} return \
+             XDP_PASS; }}"
         ),
         "",
     );

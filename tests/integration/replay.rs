@@ -57,7 +57,8 @@ fn both_formats_give_a_line_for_each_packet_and_the_resulting_capture() {
     );
     let tagged = [&frame[..12], &[0x81, 0, 0, 42], &frame[12..]].concat();
     let lines = format!(
-        "{{\"verdict\": \"XDP_PASS\", \"packet\": \"{}\"}}\n{{\"verdict\": \"XDP_ABORTED\", \"packet\": \"0102\"}}\n",
+        "{{\"verdict\": \"XDP_PASS\", \"packet\": \"{}\"}}\n{{\"verdict\": \"XDP_ABORTED\", \
+         \"packet\": \"0102\"}}\n",
         hex::encode(&tagged)
     );
     for format in ["pcap", "pcapng"] {

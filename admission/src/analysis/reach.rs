@@ -19,6 +19,8 @@ pub struct Reach {
     pub stack: std::ops::Range<u32>,
     /// It touches all of `stack` and nothing else, every time.
     pub exact: bool,
+    /// The pointer itself, before any offset, is at or past the start of the packet.
+    pub is_past_start: bool,
 }
 
 impl Analysis {
@@ -84,6 +86,7 @@ impl Scope<'_> {
         Reach {
             exact: fixed && one_place && length > 0 && stack.len() as i64 == length,
             stack: if regions.stack { stack } else { 0..0 },
+            is_past_start: regions == Regions::DATA && pointer.margins.before >= 0,
             regions,
         }
     }

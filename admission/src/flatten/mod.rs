@@ -139,7 +139,8 @@ impl Flattener<'_> {
         }
         Err(Refusal::new(
             format!(
-                "the program has more than {MAX_OPERATIONS} instructions, counting each call's callee"
+                "the program has more than {MAX_OPERATIONS} instructions, counting each call's \
+                 callee"
             ),
             "unroll fewer loops, and call large functions from fewer places",
         ))

@@ -244,7 +244,8 @@ impl<'a> Reader<'a, '_> {
         if entries.is_empty() {
             return Err(Refusal::new(
                 "the object holds no program",
-                "mark a function that is not static with `SEC(\"xdp\")`, or with one of weft.h's `WEFT_ON_*`",
+                "mark a function that is not static with `SEC(\"xdp\")`, or with one of weft.h's \
+                 `WEFT_ON_*`",
             ));
         }
         let Some(wanted) = &policy.function else {
@@ -311,7 +312,8 @@ impl<'a> Reader<'a, '_> {
                 }
                 _ => {
                     return Err(Refusal::new(
-                        "a variable starts out pointing to a function, a map or something undefined",
+                        "a variable starts out pointing to a function, a map or something \
+                         undefined",
                         "only pointers to other variables can be stored",
                     ));
                 }

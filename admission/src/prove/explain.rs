@@ -65,7 +65,8 @@ pub fn explain(
     let is_bounds = says("bound must be") || says("Illegal map update") && says("Packet");
 
     if says("packet_size") {
-        let help = "compare the end of what it uses with `ctx->data_end` first; with a variable offset, compare that very pointer";
+        let help = "compare the end of what it uses with `ctx->data_end` first; with a variable \
+                    offset, compare that very pointer";
         let objection = objection(&format!("may {verb} past the end of the packet"), help);
         match end.filter(|_| pointer.range.constant() == Some(pointer.margins.before)) {
             Some(end) => objection.noting(format!(
@@ -137,7 +138,8 @@ fn wrong_type(index: usize, op: &Op, facts: &Facts) -> Objection {
     let (cause, help) = match op {
         Op::Branch(..) if has_pointer => (
             "compares a pointer with a number, or with a pointer to something else".into(),
-            "compare a pointer only with NULL, or with another pointer into the packet or the stack",
+            "compare a pointer only with NULL, or with another pointer into the packet or the \
+             stack",
         ),
         Op::Exit => (
             "returns a pointer, or nothing".into(),
@@ -153,7 +155,8 @@ fn wrong_type(index: usize, op: &Op, facts: &Facts) -> Objection {
         ),
         Op::Load { .. } | Op::Store { .. } | Op::Atomic { .. } => (
             "uses as a pointer something that may not be one".into(),
-            "load packet pointers again after a helper that moves the packet, and keep no pointer in a map",
+            "load packet pointers again after a helper that moves the packet, and keep no pointer \
+             in a map",
         ),
         Op::Alu {
             alu: Alu::Add | Alu::Sub,

@@ -1,4 +1,4 @@
-//! The bounds checks that Prevail can be spared, since the interval analysis has shown them to hold.
+//! The bounds checks that Prevail can be spared, since the interval analysis has shown them.
 //!
 //! Prevail forgets how pointers relate when it widens a loop, and cannot add a variable length to a
 //! variable offset. Its checks of types and of leaked pointers are never waived.

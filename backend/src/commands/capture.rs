@@ -33,7 +33,8 @@ pub fn read(path: &Path, visit: impl FnMut(Duration, &[u8]) -> Result<()>) -> Re
 fn check_link(link: DataLink) -> Result<()> {
     ensure!(
         link == DataLink::ETHERNET,
-        "the capture is not Ethernet (its link type is {link:?}), and XDP programs take Ethernet frames: capture on an Ethernet interface, and not on `any`"
+        "the capture is not Ethernet (its link type is {link:?}), and XDP programs take Ethernet \
+         frames: capture on an Ethernet interface, and not on `any`"
     );
     Ok(())
 }

@@ -99,7 +99,11 @@ impl Replay {
                 ),
             );
             let outcome = instance.run(frame).with_context(|| {
-                format!("packet {number} has {} bytes, and a program takes at most {MAX_DATA}: capture with GRO and TSO off", frame.len())
+                format!(
+                    "packet {number} has {} bytes, and a program takes at most {MAX_DATA}: \
+                     capture with GRO and TSO off",
+                    frame.len()
+                )
             })?;
             instance
                 .take_trace()

@@ -311,8 +311,13 @@ pub fn check_lanes(summary: &Summary, lanes: usize) -> Result<(), Refusal> {
         .find(|map| lanes > 1 && map.rekeyed && map.shape.is_table() && !map.shape.is_per_lane());
     raced.map_or(Ok(()), |map| {
         Err(Refusal::new(
-            format!("the program adds or removes keys of `{}`, which the tenant's {lanes} lanes would share", map.name),
-            "give the map a per-CPU type, so that each lane has its own; or give the tenant one lane",
+            format!(
+                "the program adds or removes keys of `{}`, which the tenant's {lanes} lanes would \
+                 share",
+                map.name
+            ),
+            "give the map a per-CPU type, so that each lane has its own; or give the tenant one \
+             lane",
         ))
     })
 }

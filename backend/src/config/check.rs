@@ -38,7 +38,8 @@ fn names<'a>(what: &str, names: impl Iterator<Item = &'a String>) -> Result<()> 
     for name in names {
         ensure!(
             is_name(name),
-            "{name:?} cannot name a {what}: use up to 64 letters, digits, `-`, `_` and `.`, starting with a letter or a digit"
+            "{name:?} cannot name a {what}: use up to 64 letters, digits, `-`, `_` and `.`, \
+             starting with a letter or a digit"
         );
         ensure!(
             !seen.contains(&name),

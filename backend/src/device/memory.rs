@@ -96,10 +96,16 @@ impl Table {
             let Piece { address, length } = *piece;
             if length == 0 || !(address | length).is_multiple_of(PAGE) {
                 return Err(format!(
-                    "the arena's piece of {length} bytes at {address:#x} is not whole pages: align it to {PAGE}"
+                    "the arena's piece of {length} bytes at {address:#x} is not whole pages: \
+                     align it to {PAGE}"
                 ));
             }
-            self.locate(piece).ok_or_else(|| format!("the arena's piece of {length} bytes at {address:#x} is outside guest memory: give guest-physical addresses, each piece within one region"))
+            self.locate(piece).ok_or_else(|| {
+                format!(
+                    "the arena's piece of {length} bytes at {address:#x} is outside guest memory: \
+                     give guest-physical addresses, each piece within one region"
+                )
+            })
         };
         let (parts, origins): (Vec<_>, Vec<_>) =
             pieces.iter().map(locate).collect::<Result<_, _>>()?;
@@ -123,13 +129,19 @@ impl Table {
         );
         if !(least..=most).contains(&total) {
             return Err(format!(
-                "the arena has {total} bytes: use {least} to {most}, or ask the operator for a higher `max_arena_mib`"
+                "the arena has {total} bytes: use {least} to {most}, or ask the operator for a \
+                 higher `max_arena_mib`"
             ));
         }
         let memory = tenant.window.map(&parts, |start, length| {
             Watch::new(start, length, &self.alarm)
         });
-        let memory = memory.map_err(|error| format!("the arena cannot be mapped ({error}): if the host backs this guest with hugepages, align each piece to one"))?;
+        let memory = memory.map_err(|error| {
+            format!(
+                "the arena cannot be mapped ({error}): if the host backs this guest with \
+                 hugepages, align each piece to one"
+            )
+        })?;
         Ok(Arena {
             memory,
             pieces,

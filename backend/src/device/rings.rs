@@ -90,7 +90,8 @@ impl<'m> Chain<'m> {
             _ => Err((
                 Status::Unsupported,
                 format!(
-                    "there is no operation {} in version {}: this device speaks version {DEVICE_VERSION}",
+                    "there is no operation {} in version {}: this device speaks version \
+                     {DEVICE_VERSION}",
                     header.code, header.version
                 ),
             )),

@@ -136,7 +136,8 @@ impl Session {
         self.reset(tenant);
         if !(hello.oldest..=hello.newest).contains(&DEVICE_VERSION) {
             let message = format!(
-                "the driver speaks versions {} to {}, and the device {DEVICE_VERSION}: upgrade the older",
+                "the driver speaks versions {} to {}, and the device {DEVICE_VERSION}: upgrade \
+                 the older",
                 hello.oldest, hello.newest
             );
             return Err((Status::Unsupported, message));
@@ -235,7 +236,8 @@ impl Session {
             .is_some_and(|old| old.built.summary.is_function != summary.is_function)
         {
             return Err(invalid(
-                "a protocol and a function cannot replace each other: use another slot, or detach first",
+                "a protocol and a function cannot replace each other: use another slot, or detach \
+                 first",
             ));
         }
         if placements.len() != summary.maps.len() {
@@ -253,7 +255,8 @@ impl Session {
                 && flags & !control::FRESH == 0;
             let misplaced = || {
                 invalid(format!(
-                    "map `{}` cannot lie at offset {offset}: it needs {length} bytes of the arena, at a multiple of 64",
+                    "map `{}` cannot lie at offset {offset}: it needs {length} bytes of the \
+                     arena, at a multiple of 64",
                     map.name
                 ))
             };
@@ -319,17 +322,22 @@ impl Session {
         {
             let lanes = tenant.config.lanes;
             return Err(invalid(format!(
-                "there is no queue {index} of lane {lane} in direction {direction}: there are {lanes} lanes, with {MAX_QUEUES} queues each way"
+                "there is no queue {index} of lane {lane} in direction {direction}: there are \
+                 {lanes} lanes, with {MAX_QUEUES} queues each way"
             )));
         }
         if direction == control::OUTBOUND && capacity > 0 {
             self.check_protocol(setup.slot)?;
         }
         tenant.lanes.set_queue(setup).map_err(|error| match error {
-            QueueError::Corrupt => invalid(format!("the queue at offset {offset} holds an impossible position or length: zero it first")),
+            QueueError::Corrupt => invalid(format!(
+                "the queue at offset {offset} holds an impossible position or length: zero it \
+                 first"
+            )),
             _ => invalid(format!(
-                "a queue of capacity {capacity} cannot lie at offset {offset}: both must be multiples of 64, \
-                 the capacity {MIN_CAPACITY} to {MAX_CAPACITY}, and all of it inside the arena"
+                "a queue of capacity {capacity} cannot lie at offset {offset}: both must be \
+                 multiples of 64, the capacity {MIN_CAPACITY} to {MAX_CAPACITY}, and all of it \
+                 inside the arena"
             )),
         })
     }
@@ -341,7 +349,8 @@ impl Session {
             .is_none_or(is_provider_protocol)
         {
             return Err(invalid(format!(
-                "IP protocol {} cannot be claimed: ICMP and IPv6's extension headers are the host's",
+                "IP protocol {} cannot be claimed: ICMP and IPv6's extension headers are the \
+                 host's",
                 claim.protocol
             )));
         }
@@ -353,9 +362,19 @@ impl Session {
                 "the tenant already holds {MAX_CLAIMS} claims: release some, or claim ranges"
             )));
         }
-        self.claims.add(claim).map_err(|Claim { slot, protocol, first_port, last_port }| {
-            invalid(format!("ports {first_port} to {last_port} of protocol {protocol} are already claimed, by slot {slot}"))
-        })?;
+        self.claims.add(claim).map_err(
+            |Claim {
+                 slot,
+                 protocol,
+                 first_port,
+                 last_port,
+             }| {
+                invalid(format!(
+                    "ports {first_port} to {last_port} of protocol {protocol} are already \
+                     claimed, by slot {slot}"
+                ))
+            },
+        )?;
         tenant.lanes.set_claims(&self.claims);
         Ok(())
     }

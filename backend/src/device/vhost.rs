@@ -30,7 +30,8 @@ pub const BUS_ERROR: u16 = 3;
 pub const LOOK_AGAIN: u16 = 4;
 
 pub const SHARE_HINT: &str = "the guest's memory is not shared with the backend: give QEMU \
-    `-object memory-backend-memfd,id=m,size=SIZE,share=on -machine memory-backend=m`, or Cloud Hypervisor `--memory shared=on`";
+                              `-object memory-backend-memfd,id=m,size=SIZE,share=on -machine \
+                              memory-backend=m`, or Cloud Hypervisor `--memory shared=on`";
 
 #[derive(Default)]
 struct State {
@@ -106,7 +107,13 @@ impl Device {
         self.stop(&mut state);
         state.is_closed = true;
         if state.was_negotiated && state.table.is_none() {
-            self.tenant.log.log(Level::Warn, format_args!("the hypervisor left without sending any memory; if the guest had started, {SHARE_HINT}"));
+            self.tenant.log.log(
+                Level::Warn,
+                format_args!(
+                    "the hypervisor left without sending any memory; if the guest had started, \
+                     {SHARE_HINT}"
+                ),
+            );
         }
     }
 
@@ -306,7 +313,10 @@ impl VhostUserBackend for Device {
         match event {
             BUS_ERROR => {
                 self.bus_error.read()?;
-                self.hang_up("a bus error in its memory; was the file behind it truncated, or did hugepages run out?");
+                self.hang_up(
+                    "a bus error in its memory; was the file behind it truncated, or did \
+                     hugepages run out?",
+                );
                 return Ok(());
             }
             LOOK_AGAIN => _ = self.look_again.read(),

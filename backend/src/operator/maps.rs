@@ -27,7 +27,14 @@ pub enum Change {
 
 pub fn list(tenant: &Tenant) -> Value {
     let describe = |(side, slot, loaded): &(Side, usize, Loaded)| {
-        let each = |map: &weft_admission::MapDefinition| json!({ "place": place(*side, *slot), "name": map.name, "shape": map.shape.to_string(), "shared": map.pinned });
+        let each = |map: &weft_admission::MapDefinition| {
+            json!({
+                "place": place(*side, *slot),
+                "name": map.name,
+                "shape": map.shape.to_string(),
+                "shared": map.pinned,
+            })
+        };
         loaded
             .built
             .summary

@@ -56,15 +56,23 @@ fn counters(counters: Counters) -> Value {
 }
 
 pub fn status(host: &Host) -> Value {
-    let port = |(index, port): (usize, &crate::config::Port)| json!({ "name": port.name, "counters": counters(host.dataplane.port_counters(index)) });
+    let port = |(index, port): (usize, &crate::config::Port)| {
+        let counters = counters(host.dataplane.port_counters(index));
+        json!({ "name": port.name, "counters": counters })
+    };
     let tenant = |tenant: &Tenant| {
         let (lanes, quarantine) = (tenant.lanes.counters(), tenant.quarantine());
-        let is_started = lock(&tenant.guest).is_started;
+        let state = match (&quarantine, lock(&tenant.guest).is_started) {
+            (Some(_), _) => "quarantined",
+            (_, true) => "running",
+            _ => "detached",
+        };
+        let describe = |(side, slot, loaded)| program(side, slot, &loaded);
         json!({
             "name": tenant.config.name,
-            "state": if quarantine.is_some() { "quarantined" } else if is_started { "running" } else { "detached" },
+            "state": state,
             "reason": quarantine,
-            "programs": programs(tenant).iter().map(|(side, slot, loaded)| program(*side, *slot, loaded)).collect::<Value>(),
+            "programs": programs(tenant).into_iter().map(describe).collect::<Value>(),
             "counters": counters(lanes.iter().copied().sum()),
             "lanes": lanes.into_iter().map(counters).collect::<Value>(),
         })

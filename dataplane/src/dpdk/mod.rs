@@ -123,8 +123,9 @@ pub fn start(ports: &[PortSettings], extra: &[String], buffers: usize) -> io::Re
     let arguments = arguments.collect::<io::Result<Vec<_>>>()?.leak();
     // SAFETY: the strings and their list are leaked, since DPDK may keep them.
     if unsafe { rte_eal_init(arguments.len() as c_int, arguments.as_mut_ptr()) } < 0 {
-        let advice = "DPDK did not start: see its messages above, and check each port's device string, \
-                      that Weft runs as root, and that a physical device has hugepages and VFIO";
+        let advice = "DPDK did not start: see its messages above, and check each port's device \
+                      string, that Weft runs as root, and that a physical device has hugepages \
+                      and VFIO";
         return Err(failure(advice.into(), weft_dpdk_errno()));
     }
     // SAFETY: DPDK has started.
@@ -200,7 +201,8 @@ pub fn open(port: &PortSettings, pool: Mempool, workers: usize) -> io::Result<Ve
         0.. => Ok(result as u16),
         _ => Err(failure(
             format!(
-                "port `{}`: DPDK cannot {what} `{}`; check the device string, and that its interface exists",
+                "port `{}`: DPDK cannot {what} `{}`; check the device string, and that its \
+                 interface exists",
                 port.name, port.device
             ),
             result,

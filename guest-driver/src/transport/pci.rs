@@ -124,7 +124,8 @@ fn find(address: Option<&str>) -> Result<PathBuf> {
                 .find(|folder| id(folder, "device") == Some(wanted))
         }),
     };
-    let advice = "no Weft device was found: start the VM with one, and mount /sys and /proc; or attach as a process, by the tenant's socket";
+    let advice = "no Weft device was found: start the VM with one, and mount /sys and /proc; or \
+                  attach as a process, by the tenant's socket";
     found
         .cloned()
         .ok_or_else(|| Error::Unavailable(advice.into()))
@@ -244,7 +245,8 @@ impl Transport for Pci {
                 || common.read::<u8>(STATUS) & FEATURES_OK == 0
             {
                 return Err(Error::Unavailable(format!(
-                    "the device is not virtio 1.0 with two queues of {RING_SIZE}: check the hypervisor's arguments"
+                    "the device is not virtio 1.0 with two queues of {RING_SIZE}: check the \
+                     hypervisor's arguments"
                 )));
             }
             common.write(QUEUE_SIZE, RING_SIZE);
@@ -276,8 +278,8 @@ impl Transport for Pci {
     }
 
     fn advice(&self) -> String {
-        "check that `weft serve` is running, and that the guest's memory is shared with it: QEMU needs \
-         `-object memory-backend-memfd,id=m,size=SIZE,share=on -machine memory-backend=m`"
+        "check that `weft serve` is running, and that the guest's memory is shared with it: QEMU \
+         needs `-object memory-backend-memfd,id=m,size=SIZE,share=on -machine memory-backend=m`"
             .into()
     }
 

@@ -126,7 +126,8 @@ impl Transport for Process {
             Err(error) => {
                 let path = self.path.display();
                 return Err(Error::Unavailable(format!(
-                    "cannot connect to {path}: {error}; check that `weft serve` runs with this tenant, and that this user may open the socket"
+                    "cannot connect to {path}: {error}; check that `weft serve` runs with this \
+                     tenant, and that this user may open the socket"
                 )));
             }
         }

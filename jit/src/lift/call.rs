@@ -141,7 +141,8 @@ impl Lifter<'_, '_> {
             .insert(format!("%copy{room} = alloca [{room} x i8], align 8"));
         emit!(
             self.body,
-            "call void @llvm.memcpy.p0.p0.i64(ptr %copy{room}, ptr {source}, i64 {size}, i1 {volatile})"
+            "call void @llvm.memcpy.p0.p0.i64(ptr %copy{room}, ptr {source}, i64 {size}, i1 \
+             {volatile})"
         );
         format!("%copy{room}")
     }
@@ -168,7 +169,8 @@ impl Lifter<'_, '_> {
         let is_empty = value!(self.body, "icmp eq i64 {length}, 0");
         emit!(
             self.body,
-            "br label %{before}\n{before}:\nbr i1 {is_empty}, label %{after}, label %{filled}\n{filled}:"
+            "br label %{before}\n{before}:\nbr i1 {is_empty}, label %{after}, label \
+             %{filled}\n{filled}:"
         );
         let address = self.address(pointer, &length, reach, purpose);
         emit!(

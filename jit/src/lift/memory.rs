@@ -272,7 +272,15 @@ impl Lifter<'_, '_> {
     ) -> (String, String, &'static str) {
         let base = self.get(access.base);
         let pointer = value!(self.body, "add i64 {base}, {}", access.offset);
-        let address = self.address(&pointer, &access.size.to_string(), reach, purpose);
+        let address = match u32::try_from(access.offset) {
+            // Checking from the base on lets all the fields of a header share the lower check.
+            Ok(offset) if reach.is_past_start => {
+                let start =
+                    self.address(&base, &(offset + access.size).to_string(), reach, purpose);
+                self.body.field(&start, offset)
+            }
+            _ => self.address(&pointer, &access.size.to_string(), reach, purpose),
+        };
         (
             pointer,
             address,
@@ -329,7 +337,8 @@ impl Lifter<'_, '_> {
                 let expected = self.operand(Operand::Register(0), bits);
                 let pair = value!(
                     self.body,
-                    "cmpxchg ptr {address}, i{bits} {expected}, i{bits} {value} seq_cst seq_cst, align {size}"
+                    "cmpxchg ptr {address}, i{bits} {expected}, i{bits} {value} seq_cst seq_cst, \
+                     align {size}"
                 );
                 let old = value!(self.body, "extractvalue {{i{bits}, i1}} {pair}, 0");
                 let old = self.resize(&old, bits, 64, false);

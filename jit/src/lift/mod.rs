@@ -150,7 +150,10 @@ impl Module<'_> {
                 value_size,
                 max_entries,
             } = map.shape;
-            rows.push(format!("[5 x i32] [i32 {kind}, i32 {key_size}, i32 {value_size}, i32 {max_entries}, i32 {index}]"));
+            rows.push(format!(
+                "[5 x i32] [i32 {kind}, i32 {key_size}, i32 {value_size}, i32 {max_entries}, i32 \
+                 {index}]"
+            ));
             if map.is(MapKind::Constants) {
                 let bytes: String = map
                     .initial
@@ -200,7 +203,8 @@ impl Module<'_> {
                 }
                 emit!(
                     body,
-                    "next:\n%entry = load i64, ptr %chain\nswitch i64 %entry, label %end [{cases} ]"
+                    "next:\n%entry = load i64, ptr %chain\nswitch i64 %entry, label %end [{cases} \
+                     ]"
                 );
                 emit!(
                     body,

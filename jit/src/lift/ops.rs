@@ -69,7 +69,8 @@ pub fn lift_entry(module: &mut Module<'_>, index: usize) {
         .collect();
     let text = lifter.body.text;
     module.functions += &format!(
-        "define i64 @entry{index}(ptr %run, ptr %chain) nounwind alwaysinline {{\n{variables}{text}}}\n"
+        "define i64 @entry{index}(ptr %run, ptr %chain) nounwind alwaysinline \
+         {{\n{variables}{text}}}\n"
     );
 }
 
@@ -90,7 +91,8 @@ impl Lifter<'_, '_> {
                 .insert(format!("%stack{start} = alloca [{length} x i8], align 8"));
             emit!(
                 self.body,
-                "call void @llvm.memset.p0.i64(ptr align 8 %stack{start}, i8 0, i64 {length}, i1 false)"
+                "call void @llvm.memset.p0.i64(ptr align 8 %stack{start}, i8 0, i64 {length}, i1 \
+                 false)"
             );
         }
         if self.owed.is_some() {

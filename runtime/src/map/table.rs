@@ -199,7 +199,7 @@ impl<'a> Map<'a> {
         }
     }
 
-    /// The clock algorithm: takes the next entry that was not looked up since the hand last came by.
+    /// The clock algorithm: takes the next entry not looked up since the hand last came by.
     #[inline(never)]
     fn evict(self) -> Option<Entry<'a>> {
         let hand = self.memory.word32(offset_of!(TableHeader, hand))?;

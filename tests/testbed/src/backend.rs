@@ -22,7 +22,8 @@ impl Backend {
     pub fn pair_config(top: &str, each: &str) -> String {
         let tenant = |name, number| {
             format!(
-                "[[tenant]]\nname = '{name}'\naddresses = ['10.0.0.{number}/24', 'fd00::{number}/64']\n{each}\n"
+                "[[tenant]]\nname = '{name}'\naddresses = ['10.0.0.{number}/24', \
+                 'fd00::{number}/64']\n{each}\n"
             )
         };
         format!("{top}\n{}{}", tenant("a", 1), tenant("b", 2))

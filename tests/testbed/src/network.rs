@@ -110,7 +110,8 @@ impl Wire {
     pub fn tenant(name: &str, number: u8) -> String {
         let addresses = format!("['192.0.2.{number}/24', '2001:db8::{number}/64']");
         format!(
-            "[[tenant]]\nname = '{name}'\nport = 'uplink'\nmac = '02:00:00:00:00:{number:02x}'\naddresses = {addresses}\n"
+            "[[tenant]]\nname = '{name}'\nport = 'uplink'\nmac = \
+             '02:00:00:00:00:{number:02x}'\naddresses = {addresses}\n"
         )
     }
 

@@ -51,7 +51,8 @@ fn main() {
         times.sort();
         let (median, tail) = (times[ROUND_TRIPS / 2], times[ROUND_TRIPS * 99 / 100]);
         println!(
-            "Linux to {to}: {ROUND_TRIPS} round trips, every byte checked; latency median {median:.0?}, 99th percentile {tail:.0?}."
+            "Linux to {to}: {ROUND_TRIPS} round trips, every byte checked; latency median \
+             {median:.0?}, 99th percentile {tail:.0?}."
         );
     }
     println!("\n$ weft status\n{}", backend.weft("status"));

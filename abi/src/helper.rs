@@ -61,7 +61,7 @@ pub struct Helper {
     pub arguments: &'static [(Argument, &'static str)],
     pub returns: Returns,
     pub callers: Callers,
-    /// What a call adds to the cost bound, in instructions.
+    /// What a call adds to the cost bound, in instructions, apart from its map and its bytes.
     pub cost: u32,
     pub doc: &'static str,
 }
@@ -121,11 +121,11 @@ const RING: &[MapKind] = &[MapKind::Ring];
 helpers! {
   All {
     /// Returns a pointer to the key's value, or null.
-    1 bpf_map_lookup_elem(map: Map(READABLE), key: Key) -> Value, 30;
+    1 bpf_map_lookup_elem(map: Map(READABLE), key: Key) -> Value, 8;
     /// Sets the key's value. `flags` is `BPF_ANY`, `BPF_NOEXIST` or `BPF_EXIST`.
-    2 bpf_map_update_elem(map: Map(WRITABLE), key: Key, value: Value, flags: Number) -> Number, 60;
+    2 bpf_map_update_elem(map: Map(WRITABLE), key: Key, value: Value, flags: Number) -> Number, 20;
     /// Removes the key.
-    3 bpf_map_delete_elem(map: Map(WRITABLE), key: Key) -> Number, 40;
+    3 bpf_map_delete_elem(map: Map(WRITABLE), key: Key) -> Number, 20;
     /// Returns the tenant's clock, in nanoseconds.
     5 bpf_ktime_get_ns() -> Number, 1;
     /// Writes a line to the backend's log, at a limited rate.
@@ -209,6 +209,6 @@ helpers! {
     /// Copies to the arena.
     0x5707 weft_arena_write(offset: Number, from: Input, length: Number) -> Number, 20;
     /// Copies from the event's data to the arena.
-    0x5708 weft_arena_store(offset: Number, data_offset: Number, length: Number) -> Number, 100;
+    0x5708 weft_arena_store(offset: Number, data_offset: Number, length: Number) -> Number, 300;
   }
 }

@@ -138,6 +138,32 @@ impl MapShape {
         (2 * self.max_entries as u64).next_power_of_two()
     }
 
+    /// The most entries that one search looks at. A prefix map's probes share theirs.
+    #[inline(always)]
+    pub const fn search_steps(&self) -> u32 {
+        MAX_CHAIN + 2 * (self.probes() - 1)
+    }
+
+    /// The most buckets that one search goes to: for a prefix map, one for each length.
+    #[inline(always)]
+    const fn probes(&self) -> u32 {
+        match self.kind() {
+            Some(MapKind::Prefix) => 8 * self.key_size.saturating_sub(4) + 1,
+            _ => 1,
+        }
+    }
+
+    /// The most instructions that a search takes, whatever the map holds.
+    pub const fn search_cost(&self) -> u64 {
+        let words = self.key_size.div_ceil(8) as u64;
+        match self.is_table() {
+            true => {
+                self.probes() as u64 * (8 + 4 * words) + self.search_steps() as u64 * (4 + words)
+            }
+            false => 0,
+        }
+    }
+
     /// The offset of the first entry.
     #[inline(always)]
     pub const fn entries_at(&self) -> u64 {

@@ -1,6 +1,7 @@
 //! The operations that programs are made of: RFC 9669's, with calls inlined and symbols resolved.
 
-use weft_abi::helper::{BYTES_PER_INSTRUCTION, Helper, TAIL_CALL};
+use weft_abi::helper::{BYTES_PER_INSTRUCTION, Helper, MAP_UPDATE, TAIL_CALL};
+use weft_abi::map::MapShape;
 
 /// A register's number, at most 10.
 pub type Register = usize;
@@ -158,13 +159,21 @@ impl Op {
         }
     }
 
-    /// The cost in instructions, but for that of the bytes that a helper is handed.
+    /// The cost in instructions, but for that of the map and the bytes that a helper is handed.
     pub fn cost(&self) -> u64 {
         match self {
             Self::Call(helper) => 1 + u64::from(helper.cost),
             // A locked instruction takes about as long as this many others.
             Self::Atomic { .. } => 20,
             _ => 1,
+        }
+    }
+
+    /// What a map adds to the cost of a helper that is given it. An update may also evict.
+    pub fn map_cost(helper: &Helper, shape: MapShape) -> u64 {
+        match helper.number {
+            MAP_UPDATE => 2 * shape.search_cost() + Self::bytes_cost(shape.value_size.into()),
+            _ => shape.search_cost(),
         }
     }
 

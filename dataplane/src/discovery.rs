@@ -57,6 +57,21 @@ pub fn checksum_is_right(frame: &Frame) -> bool {
 }
 
 impl Message {
+    /// A gratuitous ARP, or an unsolicited advertisement.
+    pub fn announcement(sender: Address, sender_mac: Mac) -> Self {
+        let target = if sender.is_v4() {
+            sender
+        } else {
+            Address::default()
+        };
+        Self {
+            is_question: sender.is_v4(),
+            sender,
+            sender_mac,
+            target,
+        }
+    }
+
     #[inline]
     pub fn read(frame: &Frame) -> Option<Self> {
         match frame.is(Frame::IPV4 | Frame::IPV6) {
@@ -148,7 +163,7 @@ impl Message {
             Address::from_v6([0xff, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0xff, a, b, c]);
         let (kind, flags, about, destination) = match self.is_question {
             true => (SOLICITATION, 0, self.target, solicited_node),
-            // The asker is checking that nobody has the address, and has none of its own yet.
+            // Nobody asked; or someone who has no address yet, and is checking this one.
             false if self.target.is_unspecified() => {
                 (ADVERTISEMENT, OVERRIDE, self.sender, ALL_NODES)
             }

@@ -118,7 +118,8 @@ impl Tenant {
             return listening;
         }
         self.on_each(move |state| {
-            (state.guest.bells, state.guest.clock_offset) = (Some(bells), offset)
+            (state.guest.bells, state.guest.clock_offset) = (Some(bells), offset);
+            state.network.must_announce = state.lane.index == 0;
         });
         Ok(())
     }

@@ -279,6 +279,7 @@ impl Machine<'_, '_, '_> {
                         value.wrapping_sub(region::pointer(region::MAP_HANDLE, 0)),
                         kinds,
                     )?;
+                    self.run.fuel -= Op::map_cost(helper, map.shape) as i64;
                     Argument((&raw mut map).cast())
                 }
                 Kind::Record => {

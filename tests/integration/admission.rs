@@ -159,6 +159,22 @@ fn the_bound_is_exact_for_a_plain_loop_and_held_against_the_tenants_limit() {
     );
 }
 
+#[test]
+fn a_lookup_costs_the_longest_search_that_a_guest_could_arrange() {
+    let cost = |kind| {
+        let text = format!("#include \"xdp.h\"\nstruct key {{ int words[5]; }}; MAP(m, {kind}, struct key, int, 8);
+            SEC(\"xdp\") int f(void) {{ return !bpf_map_lookup_elem(&m, &(struct key){{}}); }}");
+        admit(&programs::compile_text(&text, "").bytes, Proof::Certified)
+            .unwrap()
+            .summary()
+            .cost
+            .unwrap()
+    };
+    // 32 entries of one bucket; against 129 buckets and 288 entries.
+    assert!(cost("HASH") > 32 * 7);
+    assert_eq!(cost("LPM_TRIE") - cost("HASH"), 128 * 20 + 256 * 7);
+}
+
 /// Every register, and the whole stack, related to one another through thousands of branches.
 fn hard_to_verify() -> programs::Object {
     let step = |n: usize| {

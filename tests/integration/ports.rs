@@ -63,7 +63,8 @@ fn any_driver_is_opened_by_its_device_string() {
         "",
     );
     UdpTenant::new(backend.device("a"), 0).send("192.0.2.255:9", b"to everyone");
-    backend.expect_count("uplink", "sent", 1);
+    // And an announcement of each address.
+    backend.expect_count("uplink", "sent", 3);
 }
 
 #[test]
@@ -79,8 +80,13 @@ fn the_host_answers_pings_for_a_running_tenant() {
             .success()
     };
     assert!(!ping("192.0.2.2", "0.3"));
-    wire.linux.ip("neighbour flush all");
     let _device = backend.device("a");
+    let is_announced = || {
+        wire.linux
+            .ip("neighbour show 192.0.2.2")
+            .contains("02:00:00:00:00:02")
+    };
+    weft_testbed::eventually("Linux has heard of the address again", is_announced);
     assert!(ping("192.0.2.2", "60") && ping("2001:db8::2", "60"));
 }
 

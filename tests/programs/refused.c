@@ -69,8 +69,8 @@ SEC("xdp") int bad(struct xdp_md *ctx)
         asm volatile("");
     return XDP_PASS;
 #elif CASE == 16
-    for (__u64 i = 0; i < number; i++)
-        asm volatile(""); /* no bound within the limit */
+    for (__u64 i = 0; i < number; i++) /* no bound within the limit */
+        asm volatile("");
     return XDP_PASS;
 #elif CASE == 17
     if ((void *)(data + 1) > END(ctx) || bpf_xdp_adjust_head(ctx, 1))

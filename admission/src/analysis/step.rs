@@ -266,10 +266,19 @@ impl<'p> Machine<'p> {
         state.store(offset + to.offset, to.size, stored);
     }
 
-    /// Returns the cost of the bytes that the helper is handed.
+    /// Returns the cost of the map and the bytes that the helper is handed.
     fn call(&self, helper: &Helper, state: &mut State) -> u64 {
         let mut cost = 0;
         for (register, (argument, _)) in (1..).zip(helper.arguments) {
+            if let Argument::Map(kinds) = argument {
+                let named = Regions::members(
+                    state.registers[register].handles() & maps_of(self.maps, kinds),
+                );
+                cost += named
+                    .map(|map| Op::map_cost(helper, self.maps[map].shape))
+                    .max()
+                    .unwrap_or(0);
+            }
             if matches!(argument, Argument::Input | Argument::Output) {
                 let length = most_bytes(state.registers[register + 1]);
                 cost += Op::bytes_cost(length as u64);

@@ -31,7 +31,7 @@ pub struct LaneState {
     /// One bit for each of the guest's slots that holds a protocol; and whether any function is on.
     protocols: u64,
     has_functions: bool,
-    network: Network,
+    pub network: Network,
     /// The frames of this visit, and room to sort them into. Both are empty between visits.
     frames: Vec<Frame>,
     spare: Vec<Frame>,

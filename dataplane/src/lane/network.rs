@@ -21,6 +21,8 @@ pub struct Network {
     neighbours: Neighbours,
     /// The last destination and its route, since packets come in runs.
     last: Option<(Address, Route)>,
+    /// The link is to be told of the addresses: neighbours may have given up on them.
+    pub must_announce: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -50,6 +52,7 @@ impl Network {
             gateways,
             neighbours: Neighbours::new(),
             last: None,
+            must_announce: false,
         }
     }
 
@@ -179,13 +182,24 @@ impl Network {
     /// When [`Network::retry`] has something to do.
     #[inline(always)]
     pub fn next_retry(&self) -> Option<u64> {
-        (!self.neighbours.waiting.is_empty()).then_some(self.neighbours.retry_at)
+        let retry = (!self.neighbours.waiting.is_empty()).then_some(self.neighbours.retry_at);
+        if self.must_announce { Some(0) } else { retry }
     }
 
-    /// Sends the waiting frames whose hop has answered, and drops those that have waited too long.
+    /// Sends any announcement, and the waiting frames whose hop has answered. Drops those that
+    /// have waited too long.
     #[cold]
     pub fn retry(&mut self, link: &mut Link<'_>, counters: &mut Counters) {
+        let announces = std::mem::take(&mut self.must_announce);
         let Some(port) = self.port else { return };
+        for net in self.addresses.iter().filter(|_| announces) {
+            self.tell(
+                link,
+                port,
+                Message::announcement(net.addr().into(), self.mac),
+                [0; 6],
+            );
+        }
         for _ in 0..self.neighbours.waiting.len() {
             let outcome = match self.neighbours.waiting.pop_front() {
                 Some(next) if next.has_expired(link.now) => {

@@ -10,6 +10,7 @@ use weft_abi::helper::{
 };
 use weft_abi::map::{MAX_KEY, MapShape};
 use weft_admission::Reach;
+use weft_admission::isa::Op;
 
 use super::Module;
 use super::memory::Purpose;
@@ -48,6 +49,7 @@ impl Lifter<'_, '_> {
                         region::pointer(region::MAP_HANDLE, 0)
                     );
                     map = self.name_map(&index, reach.regions.maps);
+                    self.burn_for_map(helper, &index);
                     map.argument.clone()
                 }
                 Argument::Record => {
@@ -94,6 +96,26 @@ impl Lifter<'_, '_> {
             TAIL_CALL => self.tail_call(&result),
             _ => self.set(0, &result),
         }
+    }
+
+    /// `index` has been checked.
+    fn burn_for_map(&mut self, helper: &Helper, index: &str) {
+        let (maps, table) = (
+            &self.module.program.summary().maps,
+            format!("@costs{}", helper.number),
+        );
+        let costs: Vec<_> = maps
+            .iter()
+            .map(|map| format!("i64 {}", Op::map_cost(helper, map.shape)))
+            .collect();
+        self.module.declarations.insert(format!(
+            "{table} = constant [{} x i64] [{}]",
+            costs.len(),
+            costs.join(", ")
+        ));
+        let place = value!(self.body, "getelementptr i64, ptr {table}, i64 {index}");
+        let cost = value!(self.body, "load i64, ptr {place}");
+        self.burn(&cost);
     }
 
     /// The map with this index; faults unless it is one of `allowed`.

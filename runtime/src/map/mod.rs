@@ -61,7 +61,7 @@ impl<'a> Map<'a> {
     pub fn find(&self, key: &[u8]) -> Option<usize> {
         match self.shape.kind()? {
             MapKind::Prefix => self.longest_prefix(key),
-            _ if self.shape.is_table() => self.table_lookup(key),
+            _ if self.shape.is_table() => self.table_lookup(key, &mut self.shape.search_steps()),
             // In these two, zero marks an empty place.
             MapKind::Devices | MapKind::Programs => {
                 let at = self.element(key)?;

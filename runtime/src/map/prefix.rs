@@ -19,14 +19,15 @@ type Key = [u8; ADDRESS_AT + MAX_PREFIX];
 impl<'a> Map<'a> {
     #[inline(always)]
     pub(super) fn longest_prefix(&self, key: &[u8]) -> Option<usize> {
-        let longest = self.prefix_length(key)?;
+        let (longest, mut steps) = (self.prefix_length(key)?, self.shape.search_steps());
         for word in (0..=self.address_bits() / 64).rev() {
             let mut lengths = self.lengths(word)?.load(Relaxed);
             while let Some(bit) = lengths.checked_ilog2() {
                 lengths ^= 1 << bit;
                 let length = word * 64 + bit;
                 if length <= longest
-                    && let Some(value) = self.table_lookup(cut(key, length, &mut Key::zeroed())?)
+                    && let Some(value) =
+                        self.table_lookup(cut(key, length, &mut Key::zeroed())?, &mut steps)
                 {
                     return Some(value);
                 }

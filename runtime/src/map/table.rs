@@ -49,8 +49,8 @@ fn key_word(key: &[u8], index: usize) -> u64 {
 
 impl<'a> Map<'a> {
     #[inline(always)]
-    pub(super) fn table_lookup(&self, key: &[u8]) -> Option<usize> {
-        let Search::Found(entry, _) = self.search(key)? else {
+    pub(super) fn table_lookup(&self, key: &[u8], steps: &mut u32) -> Option<usize> {
+        let Search::Found(entry, _) = self.search_within(key, steps)? else {
             return None;
         };
         if self.shape.is_lru() && entry.state.load(Relaxed) == LIVE {
@@ -151,9 +151,15 @@ impl<'a> Map<'a> {
 
     #[inline(always)]
     fn search(&self, key: &[u8]) -> Option<Search<'a>> {
+        self.search_within(key, &mut { MAX_CHAIN })
+    }
+
+    /// Takes one of `steps` for each entry that is not the key's.
+    #[inline(always)]
+    fn search_within(&self, key: &[u8], steps: &mut u32) -> Option<Search<'a>> {
         let bucket = self.bucket(key)?;
         let mut link = bucket;
-        for _ in 0..MAX_CHAIN {
+        while *steps > 0 {
             let Some(entry) = self.entry(link.load(Acquire)) else {
                 return Some(Search::Absent(bucket));
             };
@@ -165,7 +171,7 @@ impl<'a> Map<'a> {
             if difference == 0 && entry.state.load(Relaxed) != FREE {
                 return Some(Search::Found(entry, link));
             }
-            link = entry.next;
+            (link, *steps) = (entry.next, *steps - 1);
         }
         Some(Search::Overlong)
     }

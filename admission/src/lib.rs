@@ -110,6 +110,7 @@ fn examine(
     let mut maps = object.maps.clone();
     let mut entries: Vec<Entry> = Vec::new();
     let mut costs = Vec::new();
+    let mut dearest_loop = None;
     let mut room = MAX_OPERATIONS;
     for function in &object.entries {
         let flat = flatten::flatten(&object, function, policy, room)?;
@@ -127,6 +128,9 @@ fn examine(
         for index in Regions::members(analysis.rekeyed_maps(&flat, &object.maps)) {
             maps[index].rekeyed = true;
         }
+        if costs.iter().all(|&cost| cost < analysis.cost) {
+            dearest_loop = analysis.longest_loop.map(|(_, head)| flat.places[head]);
+        }
         costs.push(analysis.cost);
         entries.push(Entry {
             name: function.name.clone(),
@@ -139,7 +143,8 @@ fn examine(
     }
     let cost = (policy.proof != Proof::Confined).then(|| worst_case(&entries, &costs, object.main));
     if let Some(cost) = cost.filter(|&cost| cost > policy.max_cost) {
-        return Err(Refusal::over_limit(cost, policy.max_cost));
+        let source = dearest_loop.and_then(|place| object.source(place));
+        return Err(Refusal::over_limit(cost, policy.max_cost).at(source));
     }
     let summary = Summary {
         digest,

@@ -155,7 +155,7 @@ fn the_bound_is_exact_for_a_plain_loop_and_held_against_the_tenants_limit() {
             .device("b")
             .load(Source::Object(&scan.bytes))
             .unwrap_err(),
-        &["the limit is 1000"],
+        &["the limit is 1000", "payload_scan.c:"],
     );
 }
 

@@ -211,22 +211,21 @@ fn random_program(random: &mut fastrand::Rng) -> Vec<Instruction> {
     code
 }
 
+fn random_packets(random: &mut fastrand::Rng) -> Vec<Vec<u8>> {
+    let byte =
+        |random: &mut fastrand::Rng| [0, 0, 0, 0, 1, 0x80, 0xff, random.u8(..)][random.usize(..8)];
+    (0..30)
+        .map(|_| (0..random.usize(46..80)).map(|_| byte(random)).collect())
+        .collect()
+}
+
 #[test]
 fn random_programs_agree_with_the_interpreter_faults_included() {
     let (mut faults, mut passes, mut bounded) = (0, 0, 0);
     for seed in 0..rounds(300) {
         let mut random = fastrand::Rng::with_seed(seed);
         let code = random_program(&mut random);
-        let byte = |random: &mut fastrand::Rng| {
-            [0, 0, 0, 0, 1, 0x80, 0xff, random.u8(..)][random.usize(..8)]
-        };
-        let packets: Vec<Vec<u8>> = (0..30)
-            .map(|_| {
-                (0..random.usize(46..80))
-                    .map(|_| byte(&mut random))
-                    .collect()
-            })
-            .collect();
+        let packets = random_packets(&mut random);
         // A program with a bound runs without fuel, so there the bound itself is on trial.
         let with_bound = admit_code(&code, Proof::Certified).filter(|_| seed % 2 == 0);
         let program = with_bound
@@ -247,6 +246,44 @@ fn random_programs_agree_with_the_interpreter_faults_included() {
         faults > 1000 && passes > 1000 && bounded > 50,
         "{faults} faults, {passes} passes, {bounded} with a bound"
     );
+}
+
+#[test]
+fn random_programs_that_are_verified_never_fault() {
+    // Returns at once unless the packet has 48 bytes.
+    let guard = [
+        op(0x61, 2, 1, 0, 0),
+        op(0x61, 3, 1, 4, 0),
+        op(0x07, 2, 0, 0, 48),
+        op(0xbd, 2, 3, 2, 0),
+        op(0xb7, 0, 0, 0, 1),
+        EXIT,
+    ];
+    let mut verified = 0;
+    for seed in 0..rounds(1000) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let code = [&guard[..], &random_program(&mut random)].concat();
+        let policy = Policy {
+            max_time: std::time::Duration::from_secs(1),
+            ..Policy::default()
+        };
+        let Ok(program) = admit_instructions(code.as_flattened(), &policy) else {
+            continue;
+        };
+        let (bound, mut instance) = (
+            program.summary().cost.unwrap(),
+            Instance::interpreted(program, &[], FUEL).unwrap(),
+        );
+        random_packets(&mut random)
+            .iter()
+            .for_each(|packet| _ = instance.run(packet));
+        assert!(
+            instance.counters().drops() == 0 && instance.most_spent() <= bound,
+            "seed {seed}"
+        );
+        verified += 1;
+    }
+    assert!(verified > 15, "only {verified} were verified");
 }
 
 #[test]

@@ -50,6 +50,8 @@ pub struct Analysis {
     pub facts: Vec<Option<Facts>>,
     /// Meaningless for a confined program.
     pub cost: u64,
+    /// The most rounds of any loop, and that loop's first operation.
+    pub longest_loop: Option<(u32, usize)>,
 }
 
 /// A state, and the most that it can have cost to get there.
@@ -80,6 +82,7 @@ impl Analysis {
             analysis: Self {
                 facts: vec![None; flat.ops.len()],
                 cost: 0,
+                longest_loop: None,
             },
             machine,
             order,
@@ -147,6 +150,8 @@ impl Search<'_> {
             self.seen[position] = Some((grown.clone(), rounds));
             return Ok(is_new.then_some(grown));
         }
+        let start = self.order.blocks[position].ops.start;
+        self.analysis.longest_loop = self.analysis.longest_loop.max(Some((rounds, start)));
         let unmarked = state.unmarked();
         let stuck = rounds > 3 && seen.is_some_and(|(seen, _)| seen == unmarked);
         self.seen[position] = Some((unmarked, rounds));
@@ -158,15 +163,17 @@ impl Search<'_> {
         {
             return Ok(Some(state));
         }
-        let busiest =
-            (0..self.seen.len()).max_by_key(|&head| self.seen[head].as_ref().map(|seen| seen.1));
-        let head = busiest.filter(|_| !stuck).unwrap_or(position);
+        let head = self
+            .analysis
+            .longest_loop
+            .filter(|_| !stuck)
+            .map_or(start, |(_, head)| head);
         let cause = match stuck {
             true => "has a loop with no bound".into(),
             false => format!("has a loop with no bound within the limit of {limit} instructions"),
         };
         let help = "count its rounds, and leave it when the count reaches a constant";
-        Err(Objection::at(self.order.blocks[head].ops.start, cause, help).noting("this loop"))
+        Err(Objection::at(head, cause, help).noting("this loop"))
     }
 
     fn run_block(

@@ -165,6 +165,17 @@ fn malformed_requests_are_answered_with_the_cause() {
         );
 
         set_up(&mut control);
+        let too_new = Hello {
+            oldest: 2,
+            newest: 2,
+            ..HELLO
+        };
+        assert_rejected(
+            control.request(Operation::Hello, too_new.as_bytes()),
+            Status::Unsupported,
+            "upgrade",
+        );
+        assert_eq!(backend.status("c")["state"], "running");
         for (setup, complaint) in [
             (
                 QueueSetup {

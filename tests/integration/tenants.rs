@@ -118,6 +118,28 @@ fn a_full_queue_costs_only_its_owner() {
 }
 
 #[test]
+fn closed_queues_give_back_their_numbers_and_their_memory() {
+    let backend = Backend::pair("", "");
+    let mut a = UdpTenant::new(backend.device("a"), 7);
+    let (program, device) = (a.udp.program(), a.udp.device());
+    // More queues, and more bytes, than the tenant can have at once.
+    for _ in 0..100 {
+        let (receiver, sender) = (
+            device.open_receiver(1 << 20).unwrap(),
+            device.open_sender(program, 1 << 20).unwrap(),
+        );
+        assert_eq!((receiver.index(), sender.index()), (1, 1));
+        device.close_receiver(receiver).unwrap();
+        device.close_sender(sender).unwrap();
+    }
+    // The host must not take what now lies there for a queue.
+    let reused = device.allocate(4 << 20).unwrap();
+    reused.bytes().write_bytes(0, &vec![0xff; 4 << 20]);
+    assert_eq!(a.round_trip("10.0.0.1:7", b"still open"), b"still open");
+    assert_eq!(a.udp.device().counters().unwrap().drops(), 0);
+}
+
+#[test]
 fn an_idle_worker_sleeps_until_it_is_kicked() {
     let backend = Backend::pair("", "");
     let (mut a, mut b) = (

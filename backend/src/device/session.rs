@@ -133,7 +133,6 @@ impl Session {
     }
 
     fn hello(&mut self, tenant: &Tenant, hello: Hello) -> Answer {
-        self.reset(tenant);
         if !(hello.oldest..=hello.newest).contains(&DEVICE_VERSION) {
             let message = format!(
                 "the driver speaks versions {} to {}, and the device {DEVICE_VERSION}: upgrade \
@@ -142,6 +141,7 @@ impl Session {
             );
             return Err((Status::Unsupported, message));
         }
+        self.reset(tenant);
         self.clock = Some(hello.clock);
         let config = &tenant.config;
         let mut welcome = Welcome {

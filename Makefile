@@ -1,7 +1,7 @@
 # Every target installs the Debian packages that it needs, and builds into target/release/.
 
 CARGO ?= scripts/cargo.sh
-C_FILES := $(shell find bench dataplane protos tests -name '*.[ch]')
+C_FILES := $(shell find bench dataplane guest-tools protos tests -name '*.[ch]')
 
 .PHONY: build demo test lint bench headers
 
@@ -14,7 +14,7 @@ demo: build
 	@scripts/with-namespaces.sh target/release/demo
 
 test: build
-	@scripts/install-packages.sh vm test
+	@scripts/install-packages.sh vm test servers
 	@scripts/guest-kernel.sh >/dev/null
 	@qemu-patches/build.sh >/dev/null
 	$(CARGO) test --release --locked --workspace --no-run
@@ -29,7 +29,7 @@ lint:
 
 # `make bench ONLY=name` runs one.
 bench: build
-	@scripts/install-packages.sh vm test
+	@scripts/install-packages.sh vm test servers
 	@scripts/with-namespaces.sh target/release/weft-bench $(ONLY)
 
 # Rewrites the C headers that are generated from Rust layouts.

@@ -9,12 +9,13 @@ for group in "$@"; do
         zlib1g-dev) ;;
     vm) packages+=(qemu-system-x86 busybox-static cpio iproute2 ethtool iputils-ping) ;;
     test) packages+=(libbpf-dev linux-libc-dev xdp-tools) ;;
+    servers) packages+=(redis-server redis-tools memcached nginx wrk iperf3 curl python3) ;;
     download) packages+=(curl ca-certificates) ;;
     lint) packages+=(shellcheck clang-format-22) ;;
     qemu-build) packages+=(build-essential pkg-config dpkg-dev meson ninja-build libglib2.0-dev
         libpixman-1-dev zlib1g-dev libfdt-dev qemu-system-x86) ;;
     *)
-        echo "unknown group '$group': use build, vm, test, lint, download or qemu-build" >&2
+        echo "unknown group '$group': use build, vm, test, servers, lint, download or qemu-build" >&2
         exit 2
         ;;
     esac
@@ -36,4 +37,18 @@ as_root=(env DEBIAN_FRONTEND=noninteractive)
 [ "$(id -u)" = 0 ] || as_root=(sudo "${as_root[@]}")
 echo "Installing ${missing[*]}"
 "${as_root[@]}" apt-get update -qq || echo "Some package lists are stale; carrying on" >&2
+
+# Debian starts, and enables, a server as it installs it. The tests start their own.
+services=()
+for package in "${missing[@]}"; do
+    case $package in redis-server | memcached | nginx | iperf3) services+=("$package") ;; esac
+done
+policy=/usr/sbin/policy-rc.d
+if [ ${#services[@]} -gt 0 ] && [ ! -e $policy ]; then
+    trap '"${as_root[@]}" rm -f $policy' EXIT
+    printf '#!/bin/sh\nexit 101\n' | "${as_root[@]}" install -m 755 /dev/stdin $policy
+fi
 "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+if [ ${#services[@]} -gt 0 ] && [ -d /run/systemd/system ]; then
+    "${as_root[@]}" systemctl disable --quiet "${services[@]}"
+fi

@@ -54,9 +54,20 @@ impl Arena {
             arena: self.clone(),
             range,
             length,
+            is_owned: true,
         };
         buffer.bytes().clear();
         Ok(buffer)
+    }
+
+    /// Bytes that another process allocated, and will free.
+    pub fn borrow(self: &Arc<Self>, offset: usize, length: usize) -> Option<Buffer> {
+        self.bytes().range(offset, length).map(|_| Buffer {
+            arena: self.clone(),
+            range: offset..offset + length,
+            length,
+            is_owned: false,
+        })
     }
 }
 
@@ -65,6 +76,7 @@ pub struct Buffer {
     pub(crate) arena: Arc<Arena>,
     range: Range<usize>,
     length: usize,
+    is_owned: bool,
 }
 
 impl Buffer {
@@ -94,6 +106,9 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        if !self.is_owned {
+            return;
+        }
         self.arena
             .free
             .lock()

@@ -23,6 +23,8 @@ mod control;
 mod device;
 mod programs;
 mod queues;
+#[doc(hidden)]
+pub mod sharing;
 mod transport;
 mod virtqueue;
 

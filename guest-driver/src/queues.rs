@@ -48,7 +48,7 @@ unsafe fn ends<T>(
 
 /// Takes what handlers push with `weft_push`.
 pub struct Receiver {
-    lanes: Vec<Consumer<'static>>,
+    pub(crate) lanes: Vec<Consumer<'static>>,
     next_lane: usize,
     index: u32,
     pub(crate) memory: Arc<Buffer>,
@@ -120,7 +120,7 @@ impl Waitable for Receiver {}
 
 /// Pushes entries for a protocol's queue handler.
 pub struct Sender {
-    lanes: Vec<Producer<'static>>,
+    pub(crate) lanes: Vec<Producer<'static>>,
     /// One bit for each lane that was pushed to since the last flush.
     unflushed: u64,
     /// The lane and length of the entry that last did not fit.

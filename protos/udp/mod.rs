@@ -18,12 +18,14 @@
 
 #[doc(hidden)]
 pub mod layout;
+#[doc(hidden)]
+pub mod sharing;
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use weft_abi::{Address, Flow, Plain};
+use weft_abi::{Address, Plain};
 use weft_guest_driver::{
     self as driver, Device, Error, Program, QueueError, Result, Shared, Source, Update,
 };
@@ -36,9 +38,6 @@ pub const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/udp.o"));
 const PROTOCOL: u8 = 17;
 const EPHEMERAL: RangeInclusive<u16> = 49152..=65535;
 const ENVELOPE: usize = size_of::<Envelope>();
-/// The IP and UDP headers, for each IP version.
-const OVERHEAD_V4: usize = 28;
-const OVERHEAD_V6: usize = 48;
 
 /// A device with UDP loaded.
 pub struct Udp {
@@ -249,37 +248,10 @@ impl Sender {
 
     #[inline(always)]
     fn push(&mut self, envelope: Envelope, length: usize, fill: impl FnOnce(Shared<'_>)) -> Sent {
-        let Envelope {
-            local,
-            remote,
-            local_port,
-            remote_port,
-            ..
-        } = envelope;
-        if length
-            > self.mtu.saturating_sub(if remote.is_v4() {
-                OVERHEAD_V4
-            } else {
-                OVERHEAD_V6
-            })
-        {
+        if length > sharing::most_payload(self.mtu, envelope.remote) {
             return Err(QueueError::TooBig);
         }
-        let lane = if self.lanes == 1 {
-            0
-        } else {
-            Flow {
-                local,
-                remote,
-                local_port,
-                remote_port,
-            }
-            .lane(self.lanes)
-        };
-        self.queue.push(lane, ENVELOPE + length, |entry| {
-            entry.write(0, &envelope);
-            fill(entry.skip(ENVELOPE).unwrap_or_default());
-        })
+        sharing::push(&mut self.queue, self.lanes, envelope, length, fill)
     }
 
     /// Ends a batch: wakes the host if it sleeps.

@@ -15,10 +15,11 @@ use weft_abi::control::Piece;
 use weft_runtime::Shared;
 
 use crate::Result;
+use crate::sharing::Descriptors;
 
 /// The driver's memory: the virtqueues, then the arena.
 pub struct Pages {
-    map: MmapRaw,
+    pub map: MmapRaw,
     /// Where it lies in guest-physical memory, in order. The virtqueues are the first piece.
     pub pieces: Vec<Piece>,
 }
@@ -43,6 +44,14 @@ pub trait Transport: Send + Sync {
     fn advice(&self) -> String;
     /// Returns once the device will not touch the memory again, if that matters.
     fn stop(&self);
+    /// What another process needs to use the arena and its queues.
+    fn share(&self) -> Result<Descriptors<BorrowedFd<'_>>> {
+        Err(crate::Error::Unavailable(
+            "a device that is driven from userspace cannot be shared between processes: load the \
+             weft kernel module"
+                .into(),
+        ))
+    }
 }
 
 /// Waits in whole milliseconds, and returns the events' data.

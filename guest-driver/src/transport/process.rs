@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -14,9 +14,10 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use vhost::vhost_user::Frontend;
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
-use weft_abi::control::{Piece, RING_SIZE};
+use weft_abi::control::{EVENT_RING, Piece, RING_SIZE};
 
 use super::{Pages, Transport, borrow, wait};
+use crate::sharing::Descriptors;
 use crate::{Error, Result, virtqueue};
 
 const VIRTIO_F_VERSION_1: u64 = 1 << 32;
@@ -165,6 +166,14 @@ impl Transport for Process {
             "check that `weft serve` is running, and that nothing else is attached to {}",
             self.path.display()
         )
+    }
+
+    fn share(&self) -> Result<Descriptors<BorrowedFd<'_>>> {
+        Ok(Descriptors {
+            memory: self.memory.as_fd(),
+            kick: borrow(&self.kicks[EVENT_RING]),
+            call: borrow(&self.call),
+        })
     }
 
     /// The backend has a mapping of its own, so the memory is safe to let go of at once.

@@ -172,21 +172,27 @@ impl Sender {
     /// Ends a batch. It makes a system call only if a worker sleeps.
     #[inline]
     pub fn flush(&mut self) {
+        if self.must_kick() {
+            self.memory.arena.transport.kick(EVENT_RING);
+        }
+    }
+
+    /// Ends a batch, and leaves the kick to the caller.
+    #[doc(hidden)]
+    #[inline]
+    pub fn must_kick(&mut self) -> bool {
         if self.unflushed == 0 {
-            return;
+            return false;
         }
         fence(SeqCst);
         let (arena, pushed) = (&self.memory.arena, std::mem::take(&mut self.unflushed));
         let flags = (0..self.lanes.len())
             .filter(|lane| pushed >> lane & 1 == 1)
             .filter_map(|lane| arena.bytes().word32(lane * LANE_PAGE + HOST_SLEEPS_AT));
-        if flags
+        flags
             .filter(|flag| flag.load(Relaxed) != 0 && flag.swap(0, Relaxed) != 0)
             .count()
             > 0
-        {
-            arena.transport.kick(EVENT_RING);
-        }
     }
 }
 

@@ -11,11 +11,9 @@ use weft_abi::{DEVICE_VERSION, Plain};
 use weft_runtime::Shared;
 
 use crate::arena::Arena;
-use crate::transport::pci::Pci;
 use crate::transport::process::Process;
-use crate::transport::{Pages, Transport};
-use crate::virtqueue::{self, Virtqueues};
-use crate::{Error, Options, Result};
+use crate::transport::{self, Channel, Pages, Transport};
+use crate::{Error, Options, Result, virtqueue};
 
 /// What admitting and compiling may add to the wait for a reply, with other tenants' in line.
 const ADMISSION: Duration = Duration::from_secs(120);
@@ -25,7 +23,7 @@ const SLEEP: Duration = Duration::from_millis(500);
 /// The bare control channel. Only tests of the device itself need it.
 pub struct Control {
     pub(crate) arena: Arc<Arena>,
-    rings: Virtqueues,
+    rings: Box<dyn Channel>,
     timeout: Duration,
     /// The device has said that it knows nothing of the driver.
     pub(crate) is_forgotten: bool,
@@ -46,12 +44,12 @@ impl Control {
     }
 
     pub(crate) fn find(options: &Options) -> Result<Self> {
-        let (transport, pages) = Pci::open(options.pci_address.as_deref(), size(options))?;
-        Self::start(Box::new(transport), pages, options)
+        let (transport, pages) = transport::find(options.pci_address.as_deref(), size(options))?;
+        Self::start(transport, pages, options)
     }
 
     fn start(transport: Box<dyn Transport>, pages: Pages, options: &Options) -> Result<Self> {
-        let rings = Virtqueues::new(pages.bytes(), pages.pieces[0].address);
+        let rings = transport.channel(&pages);
         let mut control = Self {
             arena: Arena::new(transport, pages),
             rings,
@@ -123,12 +121,12 @@ impl Control {
         let reply = |control: &mut Self| control.rings.reply(control.arena.pages.bytes());
         if self.rings.is_busy() {
             // The request that timed out has now been acted on, or not: only a replay can tell.
-            self.wait_for(patience, reply)?;
+            self.wait_for(patience, reply)??;
             self.is_forgotten = true;
         }
-        self.rings.post(self.arena.pages.bytes(), request);
+        self.rings.post(self.arena.pages.bytes(), request)?;
         self.arena.transport.kick(CONTROL_RING);
-        let (code, body) = self.wait_for(patience, reply)?;
+        let (code, body) = self.wait_for(patience, reply)??;
         match Status::from_number(code).unwrap_or(Status::Unsupported) {
             Status::Ok => Ok(body),
             status => {

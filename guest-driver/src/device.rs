@@ -46,8 +46,9 @@ impl Device {
         Self::new(Control::connect(socket.as_ref(), options)?)
     }
 
-    /// Takes over the guest's PCI device. Drop the device before the process ends, or the backend
-    /// goes on writing to the freed pages until a driver next resets it.
+    /// Opens the guest's device through `/dev/weft`, or without the kernel module takes over the
+    /// PCI device. In that case drop the device before the process ends, or the backend goes on
+    /// writing to the freed hugepages until a driver next resets it.
     pub fn find(options: &Options) -> Result<Self> {
         Self::new(Control::find(options)?)
     }

@@ -1,4 +1,4 @@
-//! Drives the Weft device: from a guest's userspace over PCI, or from a process over vhost-user.
+//! Drives the Weft device: from a guest, or from a process on the host over vhost-user.
 //!
 //! The driver remembers all that it has set up. When the backend restarts or the VM resumes, the
 //! next [`Device::wait`], [`Device::poll`] or request sets it up again, on the same memory.

@@ -7,6 +7,9 @@ use weft_abi::control::{CONTROL_RING, EVENT_RING, Header, MAX_REPLY, MAX_REQUEST
 use weft_abi::{Plain, layout};
 use weft_runtime::Shared;
 
+use crate::Result;
+use crate::transport::Channel;
+
 /// One hugepage, so that all of it is physically contiguous.
 pub const SIZE: usize = 2 << 20;
 const PAGE: usize = 4096;
@@ -107,31 +110,31 @@ impl Virtqueues {
         self.taken[ring] = self.taken[ring].wrapping_add(1);
         Some(head as u16)
     }
+}
 
-    /// True while a request has no reply. There is only ever one.
-    pub fn is_busy(&self) -> bool {
+impl Channel for Virtqueues {
+    fn is_busy(&self) -> bool {
         self.offered[CONTROL_RING] != self.taken[CONTROL_RING]
     }
 
-    /// `request` has at most [`MAX_REQUEST`] bytes.
-    pub fn post(&mut self, memory: Shared<'_>, request: &[u8]) {
+    fn post(&mut self, memory: Shared<'_>, request: &[u8]) -> Result<()> {
         memory.write_bytes(REQUEST_AT, request);
         self.describe(memory, CONTROL_RING, 0, REQUEST_AT, request.len(), HAS_NEXT);
         self.describe(memory, CONTROL_RING, 1, REPLY_AT, MAX_REPLY, DEVICE_WRITES);
         self.offer(memory, CONTROL_RING, 0);
+        Ok(())
     }
 
-    /// The reply's code and body.
-    pub fn reply(&mut self, memory: Shared<'_>) -> Option<(u16, Vec<u8>)> {
+    fn reply(&mut self, memory: Shared<'_>) -> Option<Result<(u16, Vec<u8>)>> {
         self.take(memory, CONTROL_RING)?;
         let header: Header = memory.read(REPLY_AT)?;
         let mut body = vec![0; (header.length as usize).min(MAX_REPLY - size_of::<Header>())];
         memory.read_bytes(REPLY_AT + size_of::<Header>(), &mut body)?;
-        Some((header.code, body))
+        Some(Ok((header.code, body)))
     }
 
-    /// The next notice's code. Its buffer is offered again.
-    pub fn notice(&mut self, memory: Shared<'_>) -> Option<u16> {
+    /// The notice's buffer is offered again.
+    fn notice(&mut self, memory: Shared<'_>) -> Option<u16> {
         let head = self.take(memory, EVENT_RING)? % EVENTS;
         let header = memory
             .read(EVENTS_AT + usize::from(head) * EVENT_SIZE)

@@ -162,8 +162,11 @@ fn the_bound_is_exact_for_a_plain_loop_and_held_against_the_tenants_limit() {
 #[test]
 fn a_lookup_costs_the_longest_search_that_a_guest_could_arrange() {
     let cost = |kind| {
-        let text = format!("#include \"xdp.h\"\nstruct key {{ int words[5]; }}; MAP(m, {kind}, struct key, int, 8);
-            SEC(\"xdp\") int f(void) {{ return !bpf_map_lookup_elem(&m, &(struct key){{}}); }}");
+        let text = format!(
+            "#include \"xdp.h\"\nstruct key {{ int words[5]; }}; MAP(m, {kind}, struct key, int, \
+             8);
+            SEC(\"xdp\") int f(void) {{ return !bpf_map_lookup_elem(&m, &(struct key){{}}); }}"
+        );
         admit(&programs::compile_text(&text, "").bytes, Proof::Certified)
             .unwrap()
             .summary()

@@ -45,8 +45,8 @@ pub fn allocate(size: usize) -> Result<Pages> {
     let map = map().or_else(|| reserve(count).and_then(|()| map()));
     let map = MmapRaw::from(map.ok_or_else(|| {
         Error::Unavailable(format!(
-            "the driver needs {count} free 2 MiB hugepages: boot the guest with \
-             `hugepages={count}`"
+            "the driver needs {count} free 2 MiB hugepages: load the kernel module `weft`, which \
+             needs none, or boot the guest with `hugepages={count}`"
         ))
     })?);
     // After a fork, the first write would move a page.

@@ -1,11 +1,14 @@
-//! The two ways to reach the device.
+//! The three ways to reach the device.
 #![allow(unsafe_code)]
 
 mod hugepages;
-pub mod pci;
+mod module;
+mod pci;
 pub mod process;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
 use std::ptr::NonNull;
 use std::time::Duration;
 
@@ -14,7 +17,15 @@ use nix::sys::epoll::{Epoll, EpollEvent, EpollTimeout};
 use weft_abi::control::Piece;
 use weft_runtime::Shared;
 
+use self::module::Module;
+use self::pci::Pci;
 use crate::Result;
+use crate::virtqueue::Virtqueues;
+
+const SHARE_ADVICE: &str = "check that `weft serve` is running, and that the guest's memory is \
+                            shared with it: QEMU needs `-object \
+                            memory-backend-memfd,id=m,size=SIZE,share=on -machine \
+                            memory-backend=m`, and Cloud Hypervisor `--memory shared=on`";
 
 /// The driver's memory: the virtqueues, then the arena.
 pub struct Pages {
@@ -33,7 +44,23 @@ impl Pages {
     }
 }
 
+/// Carries requests, replies and notices. `memory` is that of the [`Pages`].
+pub trait Channel: Send + Sync {
+    /// True while a request has no reply. There is only ever one.
+    fn is_busy(&self) -> bool;
+    /// `request` has at most `MAX_REQUEST` bytes.
+    fn post(&mut self, memory: Shared<'_>, request: &[u8]) -> Result<()>;
+    /// The reply's code and body, once it has come.
+    fn reply(&mut self, memory: Shared<'_>) -> Option<Result<(u16, Vec<u8>)>>;
+    /// The next notice's code.
+    fn notice(&mut self, memory: Shared<'_>) -> Option<u16>;
+}
+
 pub trait Transport: Send + Sync {
+    /// Called once, before [`Transport::start`].
+    fn channel(&self, pages: &Pages) -> Box<dyn Channel> {
+        Box::new(Virtqueues::new(pages.bytes(), pages.pieces[0].address))
+    }
     /// Hands the virtqueues to the device.
     fn start(&self, pages: &Pages) -> Result<()>;
     fn kick(&self, ring: usize);
@@ -43,6 +70,28 @@ pub trait Transport: Send + Sync {
     fn advice(&self) -> String;
     /// Returns once the device will not touch the memory again, if that matters.
     fn stop(&self);
+}
+
+/// Opens the guest's device by the best route that it has: the kernel module, or else sysfs.
+pub fn find(address: Option<&str>, size: usize) -> Result<(Box<dyn Transport>, Pages)> {
+    // A container may have the node and no sysfs.
+    let first = Path::new("/dev/weft");
+    let node = if address.is_none()
+        && first
+            .metadata()
+            .is_ok_and(|facts| facts.file_type().is_char_device())
+    {
+        first.to_owned()
+    } else {
+        let folder = pci::find(address)?;
+        let Some(node) = module::node_of(&folder) else {
+            let (pci, pages) = Pci::open(&folder, size)?;
+            return Ok((Box::new(pci), pages));
+        };
+        node
+    };
+    let (module, pages) = Module::open(&node, size)?;
+    Ok((Box::new(module), pages))
 }
 
 /// Waits in whole milliseconds, and returns the events' data.

@@ -13,7 +13,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use weft_abi::control::{RING_SIZE, VIRTIO_ID};
 use weft_abi::{Plain, layout};
 
-use super::{Pages, Transport, hugepages, wait};
+use super::{Pages, SHARE_ADVICE, Transport, hugepages, wait};
 use crate::{Error, Result, virtqueue};
 
 const DEVICES: &str = "/sys/bus/pci/devices";
@@ -97,7 +97,7 @@ pub struct Pci {
     interrupts: Option<(File, Epoll)>,
 }
 
-fn find(address: Option<&str>) -> Result<PathBuf> {
+pub fn find(address: Option<&str>) -> Result<PathBuf> {
     let id = |folder: &Path, name| {
         u16::from_str_radix(
             fs::read_to_string(folder.join(name))
@@ -170,8 +170,7 @@ fn capability(space: &[u8], kind: u8) -> Option<Capability> {
 }
 
 impl Pci {
-    pub fn open(address: Option<&str>, size: usize) -> Result<(Self, Pages)> {
-        let folder = find(address)?;
+    pub fn open(folder: &Path, size: usize) -> Result<(Self, Pages)> {
         let open = |name: &str| {
             let file = File::options()
                 .read(true)
@@ -179,7 +178,7 @@ impl Pci {
                 .open(folder.join(name));
             file.map_err(|error| {
                 Error::Unavailable(format!(
-                    "cannot open {}/{name}: {error}; run as root",
+                    "cannot open {}/{name}: {error}; load the kernel module `weft`, or run as root",
                     folder.display()
                 ))
             })
@@ -188,7 +187,7 @@ impl Pci {
         config.try_lock().map_err(|_| {
             Error::Unavailable("another process is driving the Weft device: stop it first".into())
         })?;
-        let interrupts = take_over(&folder);
+        let interrupts = take_over(folder);
         let _ = fs::write(folder.join("enable"), "1");
         config.write_all_at(&COMMAND.to_le_bytes(), COMMAND_AT)?;
         let mut space = [0; 256 + size_of::<Capability>()];
@@ -278,9 +277,7 @@ impl Transport for Pci {
     }
 
     fn advice(&self) -> String {
-        "check that `weft serve` is running, and that the guest's memory is shared with it: QEMU \
-         needs `-object memory-backend-memfd,id=m,size=SIZE,share=on -machine memory-backend=m`"
-            .into()
+        SHARE_ADVICE.into()
     }
 
     fn stop(&self) {

@@ -18,7 +18,7 @@ pub use backend::Backend;
 pub use network::{Namespace, Wire};
 pub use process::Process;
 pub use tenant::{Stream, UdpTenant};
-pub use vm::{Qemu, Vm, VmOptions};
+pub use vm::{Image, Qemu, Vm, VmOptions};
 
 /// Generous, since a machine may be emulating two guests on two cores.
 pub const PATIENCE: Duration = Duration::from_secs(120);

@@ -1,0 +1,76 @@
+// SPDX-License-Identifier: GPL-2.0-only OR MIT
+/* The arena's pages. They never move, so the backend can map them. */
+
+#include <linux/io.h>
+#include <linux/mm.h>
+#include <linux/sched/signal.h>
+#include <linux/sizes.h>
+#include <linux/slab.h>
+
+#include "weft.h"
+
+/* A host that backs the guest with hugepages can map nothing smaller. */
+#define PIECE_BYTES SZ_2M
+#define CHARGED (GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOWARN)
+
+void weft_arena_free(struct weft_arena *arena)
+{
+    while (arena->page_count)
+        put_page(arena->pages[--arena->page_count]);
+    kvfree(arena->pages);
+    kvfree(arena);
+}
+
+static bool add_piece(struct weft_arena *arena, unsigned int order)
+{
+    struct page *first = alloc_pages(CHARGED | __GFP_RETRY_MAYFAIL, order);
+    unsigned long index;
+
+    if (!first)
+        return false;
+    split_page(first, order);
+    for (index = 0; index < 1UL << order; index++)
+        arena->pages[arena->page_count++] = pfn_to_page(page_to_pfn(first) + index);
+    arena->pieces[arena->piece_count++] = (struct weft_piece){
+        .address = cpu_to_le64(page_to_phys(first)),
+        .length = cpu_to_le64(PAGE_SIZE << order),
+    };
+    return true;
+}
+
+/* Where memory is fragmented, the pieces get smaller for as long as few enough would do. */
+static int fill(struct weft_arena *arena, size_t wanted)
+{
+    int order = get_order(PIECE_BYTES);
+
+    while (arena->page_count < wanted) {
+        if (fatal_signal_pending(current))
+            return -EINTR;
+        if (order < 0 ||
+            wanted - arena->page_count > (WEFT_MAX_PIECES - arena->piece_count) << order)
+            return -ENOMEM;
+        if (!add_piece(arena, order))
+            order--;
+        cond_resched();
+    }
+    return 0;
+}
+
+struct weft_arena *weft_arena_new(u64 bytes)
+{
+    struct weft_arena *arena;
+    int error;
+
+    if (!bytes || !IS_ALIGNED(bytes, PIECE_BYTES) || bytes / PIECE_BYTES > WEFT_MAX_PIECES)
+        return ERR_PTR(-EINVAL);
+    arena = kvzalloc(sizeof(*arena), CHARGED);
+    if (!arena)
+        return ERR_PTR(-ENOMEM);
+    arena->pages = kvcalloc(bytes >> PAGE_SHIFT, sizeof(*arena->pages), CHARGED);
+    error = arena->pages ? fill(arena, bytes >> PAGE_SHIFT) : -ENOMEM;
+    if (error) {
+        weft_arena_free(arena);
+        return ERR_PTR(error);
+    }
+    return arena;
+}

@@ -1,0 +1,182 @@
+// SPDX-License-Identifier: GPL-2.0-only OR MIT
+/* The two virtqueues. No program can reach them, since they hold physical addresses. */
+
+#include <linux/poll.h>
+#include <linux/scatterlist.h>
+#include <linux/slab.h>
+#include <linux/version.h>
+#include <linux/virtio_config.h>
+
+#include "weft.h"
+
+#define NOTICE_HELLO 1
+
+static void offer_notice(struct virtqueue *events, struct weft_notice *notice)
+{
+    struct scatterlist room;
+
+    sg_init_one(&room, notice, sizeof(*notice));
+    virtqueue_add_inbuf(events, &room, 1, notice, GFP_ATOMIC);
+}
+
+/*
+ * Workers interrupt without using a buffer, and Linux calls a driver only while it has a used
+ * buffer to collect. So notices are read in place, and the newest is always left uncollected.
+ */
+static void read_notices(struct weft_device *weft, struct virtqueue *events)
+{
+    for (;;) {
+        struct weft_notice *earlier, *notice = &weft->notices[weft->notices_seen % WEFT_NOTICES];
+        u16 code = le16_to_cpu(READ_ONCE(notice->header.code));
+        unsigned int length;
+
+        if (!code)
+            return;
+        WRITE_ONCE(notice->header.code, 0);
+        if (code == NOTICE_HELLO)
+            WRITE_ONCE(weft->status->hellos, ++weft->hellos);
+        earlier = weft->notices_seen++ ? virtqueue_get_buf(events, &length) : NULL;
+        if (earlier) {
+            offer_notice(events, earlier);
+            virtqueue_notify(weft->rings[WEFT_CONTROL_RING]);
+        }
+    }
+}
+
+static void on_interrupt(struct virtqueue *ring)
+{
+    struct weft_device *weft = ring->vdev->priv;
+    unsigned long flags;
+
+    spin_lock_irqsave(&weft->ring_lock, flags);
+    if (ring == weft->rings[WEFT_EVENT_RING])
+        read_notices(weft, ring);
+    weft->interrupts++;
+    spin_unlock_irqrestore(&weft->ring_lock, flags);
+    wake_up_interruptible_poll(&weft->sleepers, EPOLLIN);
+}
+
+static int find_rings(struct virtio_device *virtio, struct virtqueue **rings)
+{
+#if LINUX_VERSION_CODE >= KERNEL_VERSION(6, 11, 0)
+    struct virtqueue_info wanted[] = {
+        {.name = "control", .callback = on_interrupt},
+        {.name = "events", .callback = on_interrupt},
+    };
+
+    return virtio_find_vqs(virtio, WEFT_RINGS, rings, wanted, NULL);
+#else
+    static const char *const names[] = {"control", "events"};
+    vq_callback_t *callbacks[] = {on_interrupt, on_interrupt};
+
+    return virtio_find_vqs(virtio, WEFT_RINGS, rings, callbacks, names, NULL);
+#endif
+}
+
+/* What the virtio core does before a probe, for a device that has since been reset. */
+static int negotiate(struct virtio_device *virtio)
+{
+    int error;
+
+    if (virtio->config->get_status(virtio) & VIRTIO_CONFIG_S_FEATURES_OK)
+        return 0;
+    virtio_add_status(virtio, VIRTIO_CONFIG_S_ACKNOWLEDGE);
+    virtio_add_status(virtio, VIRTIO_CONFIG_S_DRIVER);
+    error = virtio->config->finalize_features(virtio);
+    if (!error)
+        virtio_add_status(virtio, VIRTIO_CONFIG_S_FEATURES_OK);
+    return error;
+}
+
+int weft_start(struct weft_device *weft)
+{
+    struct virtqueue *rings[WEFT_RINGS];
+    int index, error;
+
+    if (weft->rings[WEFT_CONTROL_RING])
+        return 0;
+    error = negotiate(weft->virtio);
+    if (!error)
+        error = find_rings(weft->virtio, rings);
+    if (error)
+        return error;
+    memset(weft->notices, 0, WEFT_NOTICES * sizeof(*weft->notices));
+    for (index = 0; index < WEFT_NOTICES; index++)
+        offer_notice(rings[WEFT_EVENT_RING], &weft->notices[index]);
+
+    spin_lock_irq(&weft->ring_lock);
+    memcpy(weft->rings, rings, sizeof(rings));
+    weft->notices_seen = 0;
+    weft->hellos = 0;
+    spin_unlock_irq(&weft->ring_lock);
+
+    virtio_device_ready(weft->virtio);
+    virtqueue_notify(rings[WEFT_CONTROL_RING]);
+    return 0;
+}
+
+/* The hypervisor completes a reset only when the backend has let go of the guest's memory. */
+void weft_stop(struct weft_device *weft)
+{
+    struct virtqueue *rings[WEFT_RINGS];
+    int index;
+
+    spin_lock_irq(&weft->ring_lock);
+    memcpy(rings, weft->rings, sizeof(rings));
+    memset(weft->rings, 0, sizeof(rings));
+    spin_unlock_irq(&weft->ring_lock);
+    if (!rings[WEFT_CONTROL_RING])
+        return;
+
+    virtio_reset_device(weft->virtio);
+    for (index = 0; index < WEFT_RINGS; index++)
+        while (virtqueue_detach_unused_buf(rings[index]))
+            continue;
+    weft->virtio->config->del_vqs(weft->virtio);
+    kfree(weft->request);
+    weft->request = NULL;
+}
+
+/* On success the request is the device's to free. */
+int weft_post(struct weft_device *weft, void *request, size_t length)
+{
+    struct virtqueue *control = weft->rings[WEFT_CONTROL_RING];
+    struct scatterlist out, in, *both[] = {&out, &in};
+    int error;
+
+    if (!control)
+        return -ENODEV;
+    if (weft->request)
+        return -EBUSY;
+    sg_init_one(&out, request, length);
+    sg_init_one(&in, weft->reply, WEFT_MAX_REPLY);
+    error = virtqueue_add_sgs(control, both, 1, 1, request, GFP_KERNEL);
+    if (error)
+        return error;
+    weft->request = request;
+    virtqueue_notify(control);
+    return 0;
+}
+
+/* Returns the length of what is now in `weft->reply`. */
+int weft_take_reply(struct weft_device *weft)
+{
+    struct virtqueue *control = weft->rings[WEFT_CONTROL_RING];
+    unsigned int length;
+
+    if (!control)
+        return -ENODEV;
+    if (!weft->request || !virtqueue_get_buf(control, &length))
+        return -EAGAIN;
+    kfree(weft->request);
+    weft->request = NULL;
+    return min_t(unsigned int, length, WEFT_MAX_REPLY);
+}
+
+void weft_kick(struct weft_device *weft)
+{
+    spin_lock_irq(&weft->ring_lock);
+    if (weft->rings[WEFT_EVENT_RING])
+        virtqueue_notify(weft->rings[WEFT_EVENT_RING]);
+    spin_unlock_irq(&weft->ring_lock);
+}

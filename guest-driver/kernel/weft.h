@@ -1,0 +1,85 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT */
+#pragma once
+
+#include <linux/kref.h>
+#include <linux/miscdevice.h>
+#include <linux/virtio.h>
+#include <linux/wait.h>
+
+#include "weft_ioctl.h"
+
+#define WEFT_MAX_REQUEST ((1 << 20) + 4096)
+#define WEFT_MAX_REPLY (8 << 10)
+#define WEFT_MAX_PIECES 512
+#define WEFT_NOTICES 8
+
+enum { WEFT_CONTROL_RING, WEFT_EVENT_RING, WEFT_RINGS };
+
+struct weft_header {
+    __le16 version;
+    __le16 code;
+    __le32 length;
+};
+
+struct weft_notice {
+    struct weft_header header;
+    u8 body[248];
+};
+
+struct weft_piece {
+    __le64 address;
+    __le64 length;
+};
+
+struct weft_arena {
+    struct page **pages;
+    size_t page_count;
+    struct weft_piece pieces[WEFT_MAX_PIECES];
+    size_t piece_count;
+};
+
+struct weft_device {
+    struct kref users;
+    struct miscdevice node;
+    char name[16];
+    int number;
+    wait_queue_head_t sleepers;
+    /* Mapped by the owner, and so never read back. */
+    struct weft_status *status;
+
+    /* Guards the fields down to `ring_lock`, and starting and stopping. */
+    struct mutex lock;
+    /* Null once the device is unplugged. */
+    struct virtio_device *virtio;
+    struct file *owner;
+    struct weft_arena *arena;
+    /* The request that awaits its reply. */
+    void *request;
+    void *reply;
+
+    /* Guards the rest. The rings are null while the device is stopped. */
+    spinlock_t ring_lock;
+    struct virtqueue *rings[WEFT_RINGS];
+    struct weft_notice *notices;
+    u64 notices_seen;
+    u32 hellos;
+    u64 interrupts;
+    u64 interrupts_read;
+};
+
+/* arena.c */
+struct weft_arena *weft_arena_new(u64 bytes);
+void weft_arena_free(struct weft_arena *arena);
+
+/* rings.c: all but weft_kick need `lock`. */
+int weft_start(struct weft_device *weft);
+void weft_stop(struct weft_device *weft);
+int weft_post(struct weft_device *weft, void *request, size_t length);
+int weft_take_reply(struct weft_device *weft);
+void weft_kick(struct weft_device *weft);
+
+/* file.c */
+extern const struct file_operations weft_file_operations;
+
+/* main.c */
+void weft_put(struct weft_device *weft);

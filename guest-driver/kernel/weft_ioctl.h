@@ -1,0 +1,26 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR MIT */
+/* The interface of /dev/weft. docs/device.md describes it. */
+#pragma once
+
+#include <linux/ioctl.h>
+#include <linux/types.h>
+
+/* The mapping has `struct weft_status` at offset 0, and the arena here. */
+#define WEFT_ARENA_AT (2UL << 20)
+
+struct weft_status {
+    /* Counts the device's hello notices. */
+    __u32 hellos;
+};
+
+struct weft_message {
+    __u64 address;
+    __u64 length;
+};
+
+/* Takes the device, with an arena of this many bytes. */
+#define WEFT_IOC_TAKE _IOW(0xf7, 1, __u64)
+/* Sends a request. The module fills in the body of `Arena`. */
+#define WEFT_IOC_POST _IOW(0xf7, 2, struct weft_message)
+/* Copies the reply out and returns its length, or fails with EAGAIN. */
+#define WEFT_IOC_REPLY _IOW(0xf7, 3, struct weft_message)

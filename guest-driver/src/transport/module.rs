@@ -1,0 +1,165 @@
+//! `/dev/weft`: the guest's kernel module owns the virtqueues and the arena.
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::Duration;
+
+use memmap2::MmapOptions;
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use weft_abi::Plain;
+use weft_abi::control::{EVENT_RING, Header, MAX_REPLY, Notice, Piece};
+use weft_runtime::Shared;
+
+use super::{Channel, Pages, SHARE_ADVICE, Transport, wait};
+use crate::{Error, Result, virtqueue};
+
+/// The calls of `kernel/weft_ioctl.h`. A message is an address and a length.
+mod call {
+    nix::ioctl_write_ptr!(take, 0xf7, 1, u64);
+    nix::ioctl_write_ptr!(post, 0xf7, 2, [u64; 2]);
+    nix::ioctl_write_ptr!(reply, 0xf7, 3, [u64; 2]);
+}
+
+/// Where the module counts hello notices.
+const HELLOS_AT: usize = 0;
+
+pub struct Module {
+    node: Arc<File>,
+    epoll: Epoll,
+}
+
+/// The node of the PCI device in `folder`, if the module drives it.
+pub fn node_of(folder: &Path) -> Option<PathBuf> {
+    let name = fs::read_dir(folder)
+        .ok()?
+        .flatten()
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"virtio"))
+        .find_map(|entry| fs::read_dir(entry.path().join("misc")).ok()?.next()?.ok())?
+        .file_name();
+    Some(Path::new("/dev").join(name))
+}
+
+fn explain(error: Errno, path: &Path, arena: usize) -> Error {
+    let (path, mib) = (path.display(), arena >> 20);
+    Error::Unavailable(match error {
+        Errno::EACCES | Errno::EPERM => {
+            format!("this user may not open {path}: add it to the group `weft`, or run as root")
+        }
+        Errno::ENOENT => format!("the module is loaded, but {path} is missing: mount devtmpfs"),
+        Errno::EBUSY => "another process is driving the Weft device: stop it first".into(),
+        Errno::EINVAL => format!("the arena has {mib} MiB: the module takes up to 1024"),
+        Errno::ENOMEM => format!("the guest has no {mib} MiB for the arena: ask for less"),
+        _ => format!("cannot use {path}: {error}"),
+    })
+}
+
+impl Module {
+    /// `size` includes the part before the arena, of which only the first page exists here.
+    pub fn open(path: &Path, size: usize) -> Result<(Self, Pages)> {
+        let arena = size - virtqueue::SIZE;
+        let node = File::options().read(true).write(true).open(path);
+        let node = node.map_err(|error| {
+            let number = error.raw_os_error().unwrap_or_default();
+            explain(Errno::from_raw(number), path, arena)
+        })?;
+        // SAFETY: the module only reads the number.
+        unsafe { call::take(node.as_raw_fd(), &(arena as u64)) }
+            .map_err(|error| explain(error, path, arena))?;
+        let map = MmapOptions::new().len(size).map_raw(&node)?;
+        let _ = map.advise_range(memmap2::Advice::PopulateWrite, virtqueue::SIZE, arena);
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        // Each interrupt is an edge, which saves reading it.
+        let edges = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0);
+        epoll.add(&node, edges)?;
+        // The module keeps the addresses to itself.
+        let pieces = vec![Piece::default()];
+        let node = Arc::new(node);
+        Ok((Self { node, epoll }, Pages { map, pieces }))
+    }
+}
+
+impl Transport for Module {
+    fn channel(&self, _: &Pages) -> Box<dyn Channel> {
+        Box::new(Mailbox {
+            node: self.node.clone(),
+            is_busy: false,
+            hellos: 0,
+        })
+    }
+
+    fn start(&self, _: &Pages) -> Result<()> {
+        Ok(())
+    }
+
+    /// The module kicks the control ring itself.
+    fn kick(&self, ring: usize) {
+        if ring == EVENT_RING {
+            let _ = (&*self.node).write(&1_u64.to_ne_bytes());
+        }
+    }
+
+    fn sleep(&self, _: &Pages, most: Duration) {
+        wait(&self.epoll, most).for_each(drop);
+    }
+
+    fn advice(&self) -> String {
+        SHARE_ADVICE.into()
+    }
+
+    /// The module resets the device when the last process has let go of it.
+    fn stop(&self) {}
+}
+
+struct Mailbox {
+    node: Arc<File>,
+    is_busy: bool,
+    hellos: u32,
+}
+
+fn failure(error: Errno) -> Error {
+    match error {
+        Errno::ENODEV => Error::Unavailable(
+            "the Weft device has been unplugged: plug it in, and open it afresh".into(),
+        ),
+        _ => io::Error::from(error).into(),
+    }
+}
+
+impl Channel for Mailbox {
+    fn is_busy(&self) -> bool {
+        self.is_busy
+    }
+
+    fn post(&mut self, _: Shared<'_>, request: &[u8]) -> Result<()> {
+        let message = [request.as_ptr().expose_provenance(), request.len()].map(|n| n as u64);
+        // SAFETY: the module copies the request during the call.
+        unsafe { call::post(self.node.as_raw_fd(), &message) }.map_err(failure)?;
+        self.is_busy = true;
+        Ok(())
+    }
+
+    fn reply(&mut self, _: Shared<'_>) -> Option<Result<(u16, Vec<u8>)>> {
+        let mut reply = vec![0; MAX_REPLY];
+        let room = [reply.as_mut_ptr().expose_provenance(), reply.len()].map(|n| n as u64);
+        // SAFETY: the module writes within the room, during the call.
+        let length = match unsafe { call::reply(self.node.as_raw_fd(), &room) } {
+            Err(Errno::EAGAIN | Errno::EINTR) => return None,
+            Err(error) => return Some(Err(failure(error))),
+            Ok(length) => length as usize,
+        };
+        self.is_busy = false;
+        let body = reply.get(size_of::<Header>()..length).unwrap_or_default();
+        Some(Ok((Header::read(&reply, 0)?.code, body.to_vec())))
+    }
+
+    fn notice(&mut self, memory: Shared<'_>) -> Option<u16> {
+        let hellos = memory.word32(HELLOS_AT)?.load(Acquire);
+        (std::mem::replace(&mut self.hellos, hellos) != hellos).then_some(Notice::Hello as u16)
+    }
+}

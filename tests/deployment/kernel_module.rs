@@ -1,0 +1,98 @@
+//! `/dev/weft`, in real guests.
+
+use weft_testbed::{Qemu, Vm};
+
+use crate::site::{A, Site, assert_says};
+
+/// The first number that a command prints.
+fn number(vm: &mut Vm, command: &str) -> u64 {
+    let (printed, _) = vm.run(command);
+    let mut numbers = printed.lines().filter_map(|line| line.parse().ok());
+    numbers.next().unwrap_or_else(|| panic!("{printed}"))
+}
+
+fn free_mebibytes(vm: &mut Vm) -> u64 {
+    number(vm, "awk '/MemFree/ { print $2 }' /proc/meminfo") >> 10
+}
+
+fn an_unprivileged_program_sleeps_on_interrupts(qemu: Qemu) {
+    let site = Site::open();
+    let mut vm = Vm::boot(&site.guest(qemu));
+    vm.run("echo 0 >/proc/sys/vm/nr_hugepages");
+    let echo = "su user -c 'exec weft-guest echo --udp 7'";
+    assert_says(vm.run(echo).0, &["/dev/weft", "group `weft`"]);
+
+    vm.run("chgrp 1000 /dev/weft");
+    vm.console.type_line(&format!("{echo} &"));
+    vm.console.expect("echoing");
+    let interrupts = "awk '/events|fasteoi +virtio0/ { print $2 + $3 }' /proc/interrupts";
+    let before = number(&mut vm, interrupts);
+    for _ in 0..20 {
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        site.expect_echo(A);
+    }
+    assert!(number(&mut vm, interrupts) >= before + 5);
+
+    // Polling would switch thousands of times.
+    let switches = "awk '/^voluntary/ { print $2 }' /proc/$!/status";
+    let idle = format!("n=$({switches}); sleep 1; echo $(($({switches}) - n))");
+    assert!(number(&mut vm, &idle) < 30);
+    assert_says(vm.run(echo).0, &["another process is driving"]);
+}
+
+#[test]
+fn an_unprivileged_program_sleeps_on_the_stock_devices_interrupts() {
+    an_unprivileged_program_sleeps_on_interrupts(Qemu::Stock);
+}
+
+#[test]
+fn an_unprivileged_program_sleeps_on_the_patched_devices_interrupts() {
+    an_unprivileged_program_sleeps_on_interrupts(Qemu::Patched);
+}
+
+#[test]
+fn the_arena_is_freed_only_once_the_backend_has_let_go() {
+    let site = Site::open();
+    let (bystander, _flood) = (site.bystander(), site.flood());
+    let mut vm = Vm::boot(&site.guest(Qemu::Patched));
+    let free = free_mebibytes(&mut vm);
+    vm.echo("--arena-mib 128");
+    assert!(free_mebibytes(&mut vm) < free - 100);
+    assert!(!vm.run("rmmod weft").1, "the module went while in use");
+
+    vm.run("kill -9 $!; wait");
+    assert_eq!(site.backend.status("a")["state"], "detached");
+    assert!(free_mebibytes(&mut vm) > free - 16);
+
+    // Unbinding takes the device from a running program, whose memory stays its own.
+    vm.echo("");
+    site.expect_echo(A);
+    vm.console
+        .type_line("echo virtio0 >/sys/bus/virtio/drivers/weft/unbind; wait");
+    vm.console.expect("has been unplugged");
+    assert_eq!(site.backend.status("a")["state"], "detached");
+
+    assert!(vm.run("rmmod weft && insmod /modules/weft.ko").1);
+    vm.echo("");
+    site.expect_echo(A);
+    assert!(!vm.run("dmesg | grep -E 'BUG|WARNING|nobody cared'").1);
+    bystander.lost_nothing();
+}
+
+#[test]
+fn without_the_module_a_program_is_told_what_is_missing() {
+    let site = Site::open();
+    let mut vm = Vm::boot(&site.guest(Qemu::Stock));
+    vm.run("rmmod weft");
+    assert_says(
+        vm.run("su user -c 'weft-guest echo --udp 7'").0,
+        &["kernel module `weft`", "root"],
+    );
+    assert_says(
+        vm.run("weft-guest --arena-mib 2000 echo --udp 7").0,
+        &["kernel module `weft`", "hugepages="],
+    );
+    vm.run("echo 16 >/proc/sys/vm/nr_hugepages");
+    vm.echo("");
+    site.expect_echo(A);
+}

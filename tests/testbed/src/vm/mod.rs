@@ -1,0 +1,176 @@
+//! QEMU guests, driven through a shell on the serial port.
+
+mod image;
+mod monitor;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use serde_json::Value;
+
+pub use self::image::Image;
+use self::image::READY;
+use crate::{Process, run, source};
+
+fn script_output(script: &str) -> PathBuf {
+    run(&mut Command::new(source(script))).trim().into()
+}
+
+static PATCHED: LazyLock<PathBuf> = LazyLock::new(|| script_output("qemu-patches/build.sh"));
+
+/// `/dev/kvm` can exist and still not boot a guest.
+static KVM_WORKS: LazyLock<bool> = LazyLock::new(|| {
+    let kvm = fs::File::options().read(true).write(true).open("/dev/kvm");
+    kvm.is_ok()
+        && Vm::launch_with(&VmOptions::default(), true)
+            .console
+            .look_for(READY, Duration::from_secs(8))
+            .is_some()
+});
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Qemu {
+    /// Debian's, with its GPIO device standing in.
+    #[default]
+    Stock,
+    Patched,
+}
+
+impl Qemu {
+    pub fn program(self) -> &'static Path {
+        match self {
+            Self::Stock => Path::new("qemu-system-x86_64"),
+            Self::Patched => &PATCHED,
+        }
+    }
+
+    pub fn device(self) -> &'static str {
+        match self {
+            Self::Stock => "vhost-user-gpio-pci",
+            Self::Patched => "vhost-user-weft-pci",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct VmOptions {
+    pub qemu: Qemu,
+    /// The tenant's socket, if the guest is to have the device. Its id is `device`.
+    pub socket: Option<PathBuf>,
+    /// Files to put in the guest's `/`.
+    pub files: Vec<PathBuf>,
+    /// Load Weft's kernel module.
+    pub module: bool,
+    /// Load Linux's driver for an ordinary network device.
+    pub virtio_net: bool,
+    /// The default is 1.
+    pub gibibytes: Option<u32>,
+    /// Put the device in the PCI Express slot `slot`.
+    pub hot_pluggable: bool,
+    /// More arguments for QEMU.
+    pub arguments: Vec<String>,
+    pub without_interrupts: bool,
+    /// Leave QEMU's memory as it is by default, unless `arguments` change it.
+    pub without_shared_memory: bool,
+    pub emulated: bool,
+}
+
+pub struct Vm {
+    pub console: Process,
+    pub is_emulated: bool,
+    image: Image,
+}
+
+impl Vm {
+    pub fn kvm_works() -> bool {
+        *KVM_WORKS
+    }
+
+    pub fn boot(options: &VmOptions) -> Self {
+        let mut vm = Self::launch(options);
+        vm.console.expect(READY);
+        vm
+    }
+
+    /// Starts QEMU, and does not wait for the guest.
+    pub fn launch(options: &VmOptions) -> Self {
+        Self::launch_with(options, !options.emulated && *KVM_WORKS)
+    }
+
+    fn launch_with(options: &VmOptions, kvm: bool) -> Self {
+        let (image, size) = (Image::build(options), options.gibibytes.unwrap_or(1));
+        let accelerator = if kvm { "kvm" } else { "tcg,thread=multi" };
+        let monitor = image.folder.path().join("monitor");
+        // With one vCPU the emulator drops fences and atomics.
+        let mut words = format!(
+            "-M q35 -accel {accelerator} -smp 2 -cpu max -m {size}G,slots=4,maxmem=16G \
+             -nodefaults -nic none -display none -serial stdio -qmp unix:{},server=on,wait=off",
+            monitor.display()
+        );
+        if !options.without_shared_memory {
+            words += &format!(
+                " -M memory-backend=m -object memory-backend-memfd,id=m,size={size}G,share=on"
+            );
+        }
+        if let Some(socket) = &options.socket {
+            let (slot, bus) = match options.hot_pluggable {
+                true => ("-device pcie-root-port,id=slot,chassis=1", ",bus=slot"),
+                false => ("", ""),
+            };
+            words += &format!(
+                " {slot} -chardev socket,id=weft,path={},reconnect=1 -device \
+                 {},id=device,chardev=weft{bus}",
+                socket.display(),
+                options.qemu.device()
+            );
+        }
+        let mut command = Command::new(options.qemu.program());
+        command
+            .args(words.split_whitespace())
+            .args(&options.arguments)
+            .args(["-append", Image::COMMAND_LINE]);
+        command.arg("-kernel").arg(&image.kernel);
+        command.arg("-initrd").arg(&image.initramfs);
+        Self {
+            console: Process::spawn(command),
+            is_emulated: !kvm,
+            image,
+        }
+    }
+
+    /// Runs a command of QEMU's machine protocol. The error is QEMU's message.
+    pub fn monitor(&self, command: &str, arguments: Value) -> Result<Value, String> {
+        monitor::ask(
+            &self.image.folder.path().join("monitor"),
+            command,
+            arguments,
+        )
+    }
+
+    /// Runs a shell command to its end, and returns what it printed and whether it succeeded.
+    pub fn run(&mut self, command: &str) -> (String, bool) {
+        let before = self.console.log.len();
+        self.console
+            .type_line(&format!("{command}; echo exit status $?"));
+        let succeeded = self.console.expect("exit status").ends_with(" 0");
+        (self.console.log[before..].to_owned(), succeeded)
+    }
+
+    /// Starts an echo server on UDP port 7, in the background. Returns what it said was admitted.
+    pub fn echo(&mut self, options: &str) -> String {
+        self.console
+            .type_line(&format!("weft-guest {options} echo --udp 7 &"));
+        let admitted = self.console.expect("admitted");
+        self.console.expect("echoing");
+        admitted
+    }
+
+    /// Resets the machine, without stopping anything first.
+    pub fn reboot(&mut self) {
+        self.console.type_line("reboot -f");
+        self.console.expect(READY);
+    }
+}

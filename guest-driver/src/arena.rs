@@ -79,6 +79,11 @@ impl Buffer {
             .unwrap_or_default()
     }
 
+    /// The whole arena that the buffer was cut from.
+    pub fn arena(&self) -> Shared<'_> {
+        self.arena.bytes()
+    }
+
     /// # Safety
     /// The result is not used once the buffer is dropped.
     pub(crate) unsafe fn unbounded(&self) -> Shared<'static> {

@@ -83,7 +83,7 @@ macro_rules! layout {
     )*) => {$(
         $(#[doc = $doc])*
         #[repr(C)]
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         $visibility struct $name {
             $($(#[doc = $field_doc])* pub $field: $type,)*
         }
@@ -98,6 +98,14 @@ macro_rules! layout {
         #[allow(unsafe_code)]
         // SAFETY: the assertion above shows plain fields and no padding.
         unsafe impl $crate::Plain for $name {}
+
+        // Long arrays have no `Default` to derive from.
+        impl Default for $name {
+            #[inline(always)]
+            fn default() -> Self {
+                $crate::Plain::zeroed()
+            }
+        }
 
         impl $crate::CType for $name {
             const NAME: &'static str = concat!("struct ", $($c_name)?);

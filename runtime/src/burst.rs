@@ -7,7 +7,7 @@ use weft_abi::handler::{AGAIN, DONE, DROP, Event};
 use crate::queue::Consumer;
 use crate::{Fault, Frame, Lane, Outbox, Packet, Run, Shared, Slot};
 
-/// The most queue entries, or timers, that one burst takes.
+/// The most queue entries, timers or flushes that one burst takes.
 const BURST: usize = 64;
 /// How far ahead of a queue's oldest entry to fetch, once it is known to hold more than one.
 const PREFETCH: usize = 512;
@@ -134,11 +134,18 @@ impl<H: Fn(Event, &mut Run<'_, '_>) -> u64> Burst<'_, '_, H> {
         }
     }
 
+    /// A flush handler that defers again runs again at once, so it needs no loop of its own.
     #[inline(always)]
     pub fn flush(&mut self) {
-        self.slot.deferred = false;
-        if self.run(Event::Flush, Shared::default(), |_| ()) == AGAIN {
-            self.slot.deferred = true;
+        for _ in 0..BURST {
+            self.slot.deferred = false;
+            if self.run(Event::Flush, Shared::default(), |_| ()) == AGAIN {
+                self.slot.deferred = true;
+                break;
+            }
+            if !self.slot.deferred || self.outbox.room() == 0 {
+                break;
+            }
         }
     }
 }

@@ -44,6 +44,11 @@ impl<'a> Map<'a> {
         self.shape
     }
 
+    /// The map's bytes, for finding it again from another process.
+    pub fn memory(&self) -> Shared<'a> {
+        self.memory
+    }
+
     /// Gives zeroed memory its first contents. The seed keys a table's hash, so that the network
     /// cannot aim at one bucket.
     pub fn initialise(&self, initial: &[u8], seed: u64) {

@@ -1,37 +1,47 @@
 //! Compiles the handlers to eBPF.
 
-use std::process::Command;
+use std::process::{Child, Command};
 
-fn main() {
-    println!(
-        "cargo::rerun-if-changed=sdk\ncargo::rerun-if-changed=udp\\
-         ncargo::rerun-if-env-changed=CLANG"
-    );
+const FLAGS: &str =
+    "-O2 -g --target=bpfel -mcpu=v3 -Wall -Wextra -Werror -fdebug-compilation-dir=. -Isdk -c";
+
+/// Each object's name, and the arguments that build it.
+fn objects() -> Vec<(String, String)> {
+    let tcp = [1024, 8192, 32768, 131072].map(|connections| {
+        let arguments = format!("-DTCP_CONNECTIONS={connections} tcp/handlers/tcp.c");
+        (format!("tcp-{connections}"), arguments)
+    });
+    let others = ["udp"].map(|name| (name.into(), format!("{name}/{name}.c")));
+    others.into_iter().chain(tcp).collect()
+}
+
+fn start(name: &str, arguments: &str) -> Option<Child> {
     let out = std::env::var("OUT_DIR").expect("cargo sets OUT_DIR");
-    let compile = |clang: String| {
-        let mut command = Command::new(clang);
-        command.args([
-            "-O2",
-            "-g",
-            "--target=bpfel",
-            "-mcpu=v3",
-            "-Wall",
-            "-Wextra",
-            "-Werror",
-            "-fdebug-compilation-dir=.",
-        ]);
-        command
-            .args(["-Isdk", "-c", "udp/udp.c", "-o", &format!("{out}/udp.o")])
-            .status()
-            .ok()
-    };
-    let candidates = std::env::var("CLANG")
+    let mut candidates = std::env::var("CLANG")
         .into_iter()
         .chain(["clang-22", "clang"].map(String::from));
-    match candidates.into_iter().find_map(compile) {
-        Some(status) => assert!(status.success(), "udp.c does not compile"),
-        None => {
-            println!("cargo::error=clang was not found: install clang-22, set CLANG, or run `make`")
-        }
+    candidates.find_map(|clang| {
+        Command::new(clang)
+            .args(FLAGS.split(' ').chain(arguments.split(' ')))
+            .args(["-o", &format!("{out}/{name}.o")])
+            .spawn()
+            .ok()
+    })
+}
+
+fn main() {
+    for path in ["sdk", "udp", "tcp/handlers"] {
+        println!("cargo::rerun-if-changed={path}");
+    }
+    println!("cargo::rerun-if-env-changed=CLANG");
+    for (name, arguments) in objects() {
+        let Some(mut clang) = start(&name, &arguments) else {
+            println!(
+                "cargo::error=clang was not found: install clang-22, set CLANG, or run `make`"
+            );
+            return;
+        };
+        let is_built = clang.wait().is_ok_and(|status| status.success());
+        assert!(is_built, "{arguments} does not compile");
     }
 }

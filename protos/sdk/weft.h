@@ -70,6 +70,13 @@ enum { LIBBPF_PIN_NONE, LIBBPF_PIN_BY_NAME };
 /* Hides what clang knows of a variable, so that it keeps the check that the verifier needs. */
 #define weft_opaque(variable) __asm__ volatile("" : "+r"(variable))
 
+/* Keeps clang from moving loads and stores across it. What comes before it is committed first. */
+#define weft_barrier() __asm__ volatile("" ::: "memory")
+
+/* Reads or writes, exactly once, a word that the guest uses meanwhile. */
+#define weft_read_once(place) (*(const volatile __typeof__(place) *)&(place))
+#define weft_write_once(place, value) (*(volatile __typeof__(place) *)&(place) = (value))
+
 /* The length of the packet, from its transport header on, or of the queue entry. */
 static __always_inline __u64 weft_length(const struct weft_ctx *ctx)
 {

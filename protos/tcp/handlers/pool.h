@@ -1,0 +1,87 @@
+/* The pages that all streams share. A run that is cut short can lose one, and no worse. */
+#pragma once
+
+#include "base.h"
+
+/* Applications change the shared list too. After this many lost races a handler gives up. */
+#define POOL_TRIES 4
+
+static __always_inline __u32 page_offset(const struct tcp_common *all, __u32 page)
+{
+    return all->pool + page * TCP_PAGE_STRIDE;
+}
+
+/* Makes `first` the head of the shared list, if that is still `old`. */
+static __always_inline int change_list(struct tcp_common *all, __u64 old, __u16 first, int growth)
+{
+    __u16 length = (old >> 16) + growth;
+    __u64 new = ((old >> 32) + 1) << 32 | (__u64)length << 16 | first;
+
+    return __sync_val_compare_and_swap(&all->free, old, new) == old;
+}
+
+static __always_inline __u16 *cached_page(struct tcp_cache *cache, __u64 place)
+{
+    weft_opaque(place);
+    return &cache->pages[place % TCP_CACHE_PAGES];
+}
+
+/* Returns a page, or 0. It leaves `floor` pages on the shared list for those in greater need. */
+static __always_inline __u32 take_page(struct tcp_common *all, __u32 floor)
+{
+    struct tcp_cache *cache = element(&caches, 0);
+
+    if (!cache)
+        return 0;
+
+    __u32 count = cache->count;
+
+    if (count > 0) {
+        cache->count = count - 1;
+        weft_barrier();
+        return *cached_page(cache, count - 1);
+    }
+#pragma nounroll
+    for (__u64 try = 0; try < POOL_TRIES; try++) {
+        __u64 old = weft_read_once(all->free);
+        __u32 page = (__u16)old, next;
+
+        if ((__u16)(old >> 16) <= floor)
+            break;
+        weft_arena_read(page_offset(all, page) - sizeof(next), &next, sizeof(next));
+        if (change_list(all, old, next, -1))
+            return page;
+    }
+    return 0;
+}
+
+/* Moves one page to the shared list if the cache has enough. True if it can take another. */
+static __always_inline int make_room(struct tcp_common *all, struct tcp_cache *cache)
+{
+    __u32 count = cache->count;
+
+    if (count <= all->cache_limit)
+        return 1;
+
+    __u32 page = *cached_page(cache, count - 1);
+    __u64 old = weft_read_once(all->free);
+    __u32 next = (__u16)old;
+
+    cache->count = count - 1;
+    weft_arena_write(page_offset(all, page) - sizeof(next), &next, sizeof(next));
+    if (change_list(all, old, page, 1))
+        return 1;
+    cache->count = count;
+    return 0;
+}
+
+static __always_inline void give_page(struct tcp_cache *cache, __u32 page)
+{
+    __u32 count = cache->count;
+
+    if (page == 0)
+        return;
+    *cached_page(cache, count) = page;
+    weft_barrier();
+    cache->count = count + 1;
+}

@@ -1,0 +1,112 @@
+/* The handlers' ends of a connection's byte streams. stream.rs has the other ends. */
+#pragma once
+
+#include "pool.h"
+
+static __always_inline __u64 tail_word(__u32 position, __u64 state)
+{
+    return state << 32 | position;
+}
+
+/* The table entry for the byte that lies `distance` past the origin. */
+static __always_inline __u16 *page_entry(struct tcp_stream *stream, __u32 distance)
+{
+    __u64 entry = distance / TCP_PAGE_SIZE;
+
+    weft_opaque(entry);
+    return &stream->pages[entry % TCP_STREAM_PAGES];
+}
+
+/* Keeps the application from taking the last page. */
+static __always_inline void pin(struct tcp_stream *stream)
+{
+    __u64 word = weft_read_once(stream->tail);
+    __u32 tail = word;
+    __u64 pinned = tail_word(tail, TCP_STREAM_PINNED);
+
+    if (word >> 32 == TCP_STREAM_HELD)
+        word = __sync_val_compare_and_swap(&stream->tail, word, pinned);
+    if (word >> 32 == TCP_STREAM_EMPTY) {
+        *page_entry(stream, tail - stream->origin) = 0;
+        weft_barrier();
+        weft_write_once(stream->origin, tail);
+        weft_write_once(stream->tail, pinned);
+    }
+}
+
+/* Copies bytes of the packet to `position` of a pinned stream, and returns how many had a page. */
+static __always_inline __u32 store(struct tcp_common *all, struct tcp_stream *stream,
+                                   __u32 position, __u32 from, __u32 length, __u32 floor)
+{
+    __u32 done = 0;
+
+    /* A packet is smaller than a page, so it touches two at most. */
+#pragma nounroll
+    for (__u64 piece = 0; piece < 2 && done < length; piece++) {
+        __u32 distance = position + done - stream->origin, offset = distance % TCP_PAGE_SIZE;
+        __u32 step = min(length - done, TCP_PAGE_SIZE - offset);
+        __u32 page = *page_entry(stream, distance);
+
+        if (page == 0) {
+            page = take_page(all, floor);
+            if (page == 0)
+                break;
+            *page_entry(stream, distance) = page;
+        }
+        weft_arena_store(page_offset(all, page) + offset, from + done, step);
+        done += step;
+    }
+    return done;
+}
+
+/* The most bytes from `position` on that `locate` can describe. */
+static __always_inline __u32 reach(const struct tcp_stream *stream, __u32 position)
+{
+    return 2 * TCP_PAGE_SIZE - (position - stream->origin) % TCP_PAGE_SIZE;
+}
+
+static __always_inline void locate(const struct tcp_common *all, struct tcp_stream *stream,
+                                   __u32 position, __u32 length, struct weft_range *ranges)
+{
+    __u32 distance = position - stream->origin, offset = distance % TCP_PAGE_SIZE;
+
+    ranges[0].offset = page_offset(all, *page_entry(stream, distance)) + offset;
+    ranges[0].length = min(length, TCP_PAGE_SIZE - offset);
+    if (length > ranges[0].length) {
+        ranges[1].offset = page_offset(all, *page_entry(stream, distance + TCP_PAGE_SIZE));
+        ranges[1].length = length - ranges[0].length;
+    }
+}
+
+/* Moves the head towards `goal`, by a page at most. True if there is further to go. */
+static __always_inline int release(struct tcp_common *all, struct tcp_stream *stream, __u32 goal)
+{
+    __u32 head = stream->head;
+    __u64 drained = tail_word(goal, TCP_STREAM_HELD);
+
+    if (head == goal && weft_read_once(stream->tail) != drained)
+        return 0;
+
+    struct tcp_cache *cache = element(&caches, 0);
+
+    if (!cache || !make_room(all, cache))
+        return 1;
+
+    __u32 distance = head - weft_read_once(stream->origin);
+    __u32 rest = TCP_PAGE_SIZE - distance % TCP_PAGE_SIZE;
+    __u16 *entry = page_entry(stream, distance);
+    __u32 page = weft_read_once(*entry);
+
+    if (goal - head >= rest) {
+        weft_write_once(stream->head, head + rest);
+        weft_write_once(*entry, 0);
+        give_page(cache, page);
+        return 1;
+    }
+    weft_write_once(stream->head, goal);
+    if (weft_read_once(stream->tail) == drained &&
+        __sync_val_compare_and_swap(&stream->tail, drained, tail_word(goal, TCP_STREAM_EMPTY)) ==
+            drained)
+        give_page(cache, page);
+    return 0;
+}

@@ -1,0 +1,154 @@
+/* A connection's deadlines. It has one timer, which is set for the earliest. */
+#pragma once
+
+#include "acks.h"
+#include "plan.h"
+
+#define INITIAL_TIMEOUT (1 * SECONDS)
+/* Linux's floor, and not RFC 6298's second. */
+#define LEAST_MARGIN (200 * MILLISECONDS)
+#define LONGEST_TIMEOUT (120 * SECONDS)
+#define MOST_TIMEOUTS 15
+/* For a connection that no application has any more. */
+#define MOST_ORPHAN_TIMEOUTS 8
+#define ORPHAN_PATIENCE (60 * SECONDS)
+#define MOST_PROBES 3
+#define LEAST_PROBE_DELAY (200 * MICROSECONDS)
+#define ACK_DELAY (5 * MILLISECONDS)
+/* How long a peer may sit on the acknowledgement of a lone segment. */
+#define PEER_ACK_DELAY (50 * MILLISECONDS)
+#define STARVED_DELAY (5 * MILLISECONDS)
+
+static __always_inline __u64 timeout(const struct tcp_connection *tcp)
+{
+    __u64 margin = tcp->rttvar * MICROSECONDS, time = INITIAL_TIMEOUT;
+
+    if (tcp->srtt)
+        time = round_trip(tcp) + (margin > LEAST_MARGIN ? margin : LEAST_MARGIN);
+    time <<= min(tcp->backoff, 10);
+    return time < LONGEST_TIMEOUT ? time : LONGEST_TIMEOUT;
+}
+
+/* RFC 8985's two short timers: for a gap that may be reordering, and for a tail that is lost. */
+static __always_inline __u64 probe_delay(const struct tcp_connection *tcp)
+{
+    int is_recovering = tcp->phase >= TCP_FAST_RECOVERY;
+    __u64 rtt = round_trip(tcp);
+
+    if (tcp->sacked.count && !is_recovering)
+        return rtt / 4 + LEAST_PROBE_DELAY / 4;
+    if (tcp->snd_nxt - tcp->snd_una <= tcp->mss && !is_recovering)
+        return 2 * rtt + PEER_ACK_DELAY;
+    return (2 * rtt + LEAST_PROBE_DELAY) << 2 * min(tcp->probes, MOST_PROBES);
+}
+
+static __always_inline __u64 keep_alive_at(const struct tcp_connection *tcp)
+{
+    __u64 idle = tcp->settings.keep_idle, interval = tcp->settings.keep_interval;
+
+    if (idle == 0 || tcp->timeout_at)
+        return 0;
+    return tcp->heard_at + (idle + interval * tcp->pokes) * MILLISECONDS;
+}
+
+/* Zero is no deadline. */
+static __always_inline __u64 sooner(__u64 a, __u64 b)
+{
+    return a - 1 < b - 1 ? a : b;
+}
+
+/* Sets the deadlines that an established connection's state calls for, and returns the first. */
+static __always_inline __u64 set_deadlines(struct tcp_connection *tcp, __u64 now, int is_closed)
+{
+    if (tcp->snd_una != tcp->snd_nxt) {
+        if (tcp->timeout_at == 0)
+            tcp->timeout_at = now + timeout(tcp);
+        if (tcp->probe_at == 0 && tcp->probes < MOST_PROBES && tcp->backoff == 0 && tcp->srtt &&
+            tcp->features & TCP_HAS_SACK)
+            tcp->probe_at = now + probe_delay(tcp);
+    } else if (tcp->timeout_at == 0) {
+        if (tcp->snd_wnd == 0 && before(tcp->snd_nxt, written(tcp)))
+            tcp->timeout_at = now + timeout(tcp);
+        else if (is_closed && is_fin_acked(tcp))
+            tcp->timeout_at = now + ORPHAN_PATIENCE;
+    }
+    if (tcp->ack_at == 0 && tcp->rcv_acked != rcv_nxt(tcp))
+        tcp->ack_at = now + ACK_DELAY;
+    return sooner(
+        sooner(sooner(tcp->timeout_at, tcp->probe_at), sooner(tcp->ack_at, tcp->event_at)),
+        keep_alive_at(tcp));
+}
+
+/* Takes everything in flight to be lost. The peer may have dropped what it SACKed, too. */
+static __always_inline void start_over(struct tcp_connection *tcp)
+{
+    tcp->sacked.count = 0;
+    tcp->duplicates = 0;
+    tcp->lost = tcp->snd_nxt;
+    tcp->todo |= TCP_DO_PROBE;
+}
+
+static __always_inline void time_out(struct tcp_connection *tcp)
+{
+    int is_orphan = tcp->requests & TCP_ASK_CLOSE, is_blocked = tcp->snd_wnd == 0;
+
+    /* A peer that answers may keep its window shut for as long as an application cares to wait. */
+    if (is_fin_acked(tcp) || (is_orphan && tcp->backoff >= MOST_ORPHAN_TIMEOUTS) ||
+        (is_blocked ? tcp->pokes : tcp->backoff) >= MOST_TIMEOUTS) {
+        fail(tcp, TCP_TIMED_OUT, is_orphan ? TCP_DO_RESET : 0);
+        return;
+    }
+    if (tcp->snd_una == tcp->snd_nxt) {
+        tcp->todo |= TCP_DO_POKE;
+    } else {
+        slow_down(tcp, TCP_TIMEOUT_RECOVERY);
+        tcp->cwnd = tcp->mss;
+        start_over(tcp);
+    }
+    tcp->pokes += is_blocked;
+    tcp->backoff++;
+    tcp->timeout_at = tcp->probe_at = 0;
+}
+
+static __always_inline void probe(struct tcp_connection *tcp)
+{
+    __u32 sacked, highest = highest_sacked(tcp, &sacked);
+
+    if (sacked && tcp->phase < TCP_FAST_RECOVERY)
+        slow_down(tcp, TCP_FAST_RECOVERY);
+    else
+        tcp->probes++;
+    if (tcp->phase >= TCP_FAST_RECOVERY) {
+        tcp->lost = later(tcp->lost, highest);
+        tcp->resent = tcp->check_resent = tcp->snd_una;
+    }
+    tcp->todo |= TCP_DO_PROBE;
+    tcp->probe_at = 0;
+}
+
+static __always_inline int is_due(__u64 deadline, __u64 now)
+{
+    return deadline - 1 < now;
+}
+
+static __always_inline void expire(struct tcp_connection *tcp, __u64 now)
+{
+    if (is_due(tcp->ack_at, now)) {
+        tcp->todo |= TCP_DO_ACK;
+        tcp->ack_at = 0;
+    }
+    if (is_due(tcp->event_at, now)) {
+        tcp->todo |= TCP_DO_EVENT;
+        tcp->event_at = 0;
+    }
+    if (is_due(tcp->timeout_at, now)) {
+        time_out(tcp);
+    } else if (is_due(tcp->probe_at, now)) {
+        probe(tcp);
+    } else if (is_due(keep_alive_at(tcp), now)) {
+        if (tcp->pokes++ < tcp->settings.keep_probes)
+            tcp->todo |= TCP_DO_POKE;
+        else
+            fail(tcp, TCP_TIMED_OUT, TCP_DO_RESET);
+    }
+}

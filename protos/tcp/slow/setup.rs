@@ -1,0 +1,140 @@
+//! Loads the handlers, and lays out what they share with the guest.
+
+use std::ops::RangeInclusive;
+
+use weft_abi::queue::MAX_QUEUES;
+use weft_guest_driver::{Error, Map, Result};
+
+use super::SlowPath;
+use super::machine::State;
+use super::ports::Ports;
+use super::secrets::Secrets;
+use crate::host::{Host, Inbound, Memory};
+use crate::tcp::layout::{
+    Backlog, CACHE_PAGES, Cache, Common, Control, MAX_LISTENERS, PAGE_SIZE, PAGE_STRIDE,
+};
+use crate::tcp::object;
+
+const QUEUE_BYTES: u32 = 256 << 10;
+const POOL_BYTES: RangeInclusive<usize> = 1 << 20..=1000 << 20;
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config<'a> {
+    /// The most connections at once. It is rounded up to one less than 1,024, 8,192, 32,768 or
+    /// 131,072, and each takes almost 1 KiB of the arena from the start.
+    pub connections: usize,
+    /// The arena that all connections share for the data that they hold, from 1 to 1,000 MiB.
+    pub buffer_bytes: usize,
+    /// The local ports to pick from. They are claimed together, when the first is needed.
+    /// The default lies above those that Linux picks from.
+    pub ephemeral_ports: RangeInclusive<u16>,
+    /// Claims every port from the start, so that a connection to a closed one is refused.
+    /// Otherwise only the ports in use are claimed.
+    pub claims_all_ports: bool,
+    /// Handlers of your own, built from `tcp.c`. They decide how many connections there can be.
+    pub object: Option<&'a [u8]>,
+}
+
+impl Default for Config<'_> {
+    fn default() -> Self {
+        Self {
+            connections: 1000,
+            buffer_bytes: 8 << 20,
+            ephemeral_ports: 61000..=65535,
+            claims_all_ports: false,
+            object: None,
+        }
+    }
+}
+
+impl Config<'_> {
+    fn check(&self) -> Result<&[u8]> {
+        let invalid = |message: String| Err(Error::Invalid(message));
+        if !POOL_BYTES.contains(&self.buffer_bytes) {
+            let bytes = self.buffer_bytes;
+            return invalid(format!(
+                "TCP's buffers take 1 to 1,000 MiB, not {bytes} bytes"
+            ));
+        }
+        if self.ephemeral_ports.is_empty() || self.ephemeral_ports.contains(&0) {
+            return invalid("TCP's ephemeral ports must be a range within 1 to 65535".into());
+        }
+        match self.object.or(object(self.connections)) {
+            Some(object) => Ok(object),
+            None => invalid(format!(
+                "the stock TCP holds up to 131,071 connections, not {}: build tcp.c with a larger \
+                 TCP_CONNECTIONS",
+                self.connections
+            )),
+        }
+    }
+}
+
+impl<H: Host> SlowPath<H> {
+    /// Besides what `config` asks for, this takes 1 MiB of the arena and three queues.
+    pub fn load(host: &mut H, config: &Config<'_>) -> Result<Self> {
+        let program = host.load_object(config.check()?)?;
+        Self::start(host, program, config).inspect_err(|_| _ = host.unload(program))
+    }
+
+    fn start(host: &mut H, program: H::Program, config: &Config<'_>) -> Result<Self> {
+        let page_count = (config.buffer_bytes / PAGE_SIZE as usize) as u32;
+        let caches_at = MAX_LISTENERS * size_of::<Backlog>() as u32;
+        let pool_at = caches_at + (MAX_QUEUES * size_of::<Cache>()) as u32;
+        // There is no page 0, so the pool starts a stride before the first link.
+        let first_page_at = pool_at.next_multiple_of(64) + 64;
+        let memory = host.allocate((first_page_at + page_count * PAGE_STRIDE) as usize)?;
+        let (strays, notices) = (
+            host.open_receiver(QUEUE_BYTES)?,
+            host.open_receiver(QUEUE_BYTES)?,
+        );
+        let place = |map: Map<'_>| {
+            let arena = memory.arena().start().addr().get();
+            (map.memory().start().addr().get() - arena) as u32
+        };
+        let [common, connections, flows] =
+            ["common", "connections", "flows"].map(|name| host.map(program, name, 0));
+        let (common, connections, flows) = (common?, connections?, flows?);
+        let sizes = [common, connections].map(|map| map.shape().value_size as usize);
+        if sizes != [size_of::<Common>(), size_of::<Control>()] {
+            return Err(Error::Invalid(
+                "the TCP handlers were built with another tcp_layout.h: build them again".into(),
+            ));
+        }
+        let capacity = connections.shape().max_entries;
+        let values = Common {
+            pool: memory.offset() + first_page_at - PAGE_STRIDE,
+            page_count,
+            cache_limit: (page_count / 8).min(CACHE_PAGES * 3 / 4),
+            strays: strays.index(),
+            notices: notices.index(),
+            connections: place(connections),
+            connection_count: capacity,
+            listeners: memory.offset(),
+            caches: memory.offset() + caches_at,
+            ..Common::default()
+        };
+        common.memory().write(0, &values);
+        let (root, flows) = (place(common), (flows.shape(), place(flows) as usize));
+
+        let mut ports = Ports::new(config.ephemeral_ports.clone());
+        if config.claims_all_ports {
+            ports.claim_all(host, program)?;
+        }
+        let secrets = Secrets::new([host.secret()?, host.secret()?]);
+        let slow = Self {
+            sender: host.open_sender(program, QUEUE_BYTES)?,
+            state: State::new(host, capacity, ports, secrets),
+            program,
+            memory,
+            root,
+            flows,
+            strays,
+            notices,
+        };
+        let pool = slow.streams().pool;
+        (1..=page_count as u16).for_each(|page| pool.give_shared(page));
+        Ok(slow)
+    }
+}

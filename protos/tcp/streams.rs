@@ -1,0 +1,379 @@
+//! The data path, for any process that maps the arena.
+
+use std::net::{Shutdown, SocketAddr};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use weft_guest_driver::Shared;
+
+use super::layout::{self, Cache, Command, Common, Control, Stream};
+use super::pool::Pool;
+use super::record::{Record, field};
+use super::{Connection, Error, Options, Readiness, Result, Statistics};
+use crate::host::Outbound;
+
+/// Every connection and listener of a tenant, as one process sees them.
+///
+/// No method makes a system call, allocates or waits for the slow path. Those that take a
+/// `sender` may push one entry to it, so flush it at the end of a batch. If it is full they fail
+/// with [`Error::Busy`], having done nothing.
+///
+/// The caller sees to it that a connection has one call sending or shutting down at a time, and
+/// one receiving or peeking, and that no call overlaps its close. A process may die in any of them.
+#[derive(Clone, Copy, Debug)]
+pub struct Streams<'a> {
+    pub(super) common: Record<'a, Common>,
+    pub(super) connections: Shared<'a>,
+    pub(super) listeners: Shared<'a>,
+    pub(super) caches: Shared<'a>,
+    pub(super) pool: Pool<'a>,
+}
+
+type Block<'a> = Record<'a, Control>;
+
+/// Does `work`, and then has the handlers look at the connection and do the `DO_*` that it returns.
+#[inline(always)]
+pub(super) fn ring(
+    sender: &mut impl Outbound,
+    block: Block<'_>,
+    connection: Connection,
+    work: impl FnOnce() -> u32,
+) -> Result<()> {
+    let lane = field!(block, Control.lane).load(Relaxed);
+    let pushed = sender.push(lane, size_of::<Command>(), |entry| {
+        let command = Command {
+            kind: layout::DOORBELL,
+            argument: work(),
+            event: connection.notice(),
+        };
+        entry.write(0, &command);
+    });
+    pushed.map_err(|_| Error::Busy)
+}
+
+impl<'a> Streams<'a> {
+    /// `root` is from [`super::SlowPath::root`]. Nothing if it does not fit this arena.
+    #[inline(always)]
+    pub fn new(arena: Shared<'a>, root: u32) -> Option<Self> {
+        let common = Record::<Common>::at(arena, root as usize)?;
+        let from =
+            |offset: &std::sync::atomic::AtomicU32| arena.skip(offset.load(Relaxed) as usize);
+        let count = field!(common, Common.connection_count).load(Relaxed) as usize;
+        let listeners = layout::MAX_LISTENERS as usize * size_of::<layout::Backlog>();
+        Some(Self {
+            common,
+            connections: from(field!(common, Common.connections))?
+                .range(0, count * size_of::<Control>())?,
+            listeners: from(field!(common, Common.listeners))?.range(0, listeners)?,
+            caches: from(field!(common, Common.caches))?,
+            pool: Pool::new(arena, common)?,
+        })
+    }
+
+    /// Every [`Connection::index`] is below this.
+    pub fn capacity(&self) -> usize {
+        self.connections.len() / size_of::<Control>()
+    }
+
+    #[inline(always)]
+    pub(super) fn block(&self, connection: Connection) -> Result<Block<'a>> {
+        let is_open = |block: &Block<'_>| {
+            field!(block, Control.generation).load(Acquire) == connection.generation
+                && field!(block, Control.requests).load(Relaxed) & layout::ASK_CLOSE == 0
+                && field!(block, Control.state).load(Relaxed) != layout::FREE
+        };
+        let block = Record::element(self.connections, connection.index);
+        block.filter(is_open).ok_or(Error::Closed)
+    }
+
+    #[inline(always)]
+    fn cache(&self, sender: &impl Outbound) -> Result<Record<'a, Cache>> {
+        Record::element(self.caches, sender.index()).ok_or(Error::Closed)
+    }
+
+    /// Copies what fits of `bytes` to the send buffer, and returns how many that was.
+    #[inline(always)]
+    pub fn send(
+        &self,
+        sender: &mut impl Outbound,
+        connection: Connection,
+        mut bytes: &[u8],
+    ) -> Result<usize> {
+        self.send_with(sender, connection, bytes.len(), |piece| {
+            let (now, later) = bytes.split_at(piece.len());
+            piece.write_bytes(0, now);
+            bytes = later;
+            now.len()
+        })
+    }
+
+    /// Sends up to `most` bytes, which `fill` writes in place, a piece at a time. It returns how
+    /// much of the piece it has filled, and is not called again after a short one.
+    #[inline(always)]
+    pub fn send_with(
+        &self,
+        sender: &mut impl Outbound,
+        connection: Connection,
+        most: usize,
+        fill: impl FnMut(Shared<'_>) -> usize,
+    ) -> Result<usize> {
+        let (block, cache) = (self.block(connection)?, self.cache(sender)?);
+        let state = field!(block, Control.state).load(Acquire);
+        failure(block).map_or(Ok(()), Err)?;
+        if field!(block, Control.requests).load(Relaxed) & layout::ASK_FIN != 0 {
+            return Err(Error::Shutdown);
+        }
+        if state != layout::ESTABLISHED {
+            return Err(Error::WouldBlock);
+        }
+        if most == 0 {
+            return Ok(0);
+        }
+        let stream = field!(block, Control.sending);
+        let room = stream.limit().saturating_sub(stream.length());
+        if room == 0 {
+            return Err(Error::WouldBlock);
+        }
+        let (mut sent, mut is_starved) = (0, false);
+        ring(sender, block, connection, || {
+            let take = |need| self.pool.take(cache, need);
+            let wanted = most.min(room as usize) as u32;
+            (sent, is_starved) = stream.produce(&self.pool, wanted, take, fill);
+            match (sent == room || !stream.has_room(), is_starved) {
+                (true, _) => layout::DO_ROOM_EVENT,
+                (false, true) => layout::DO_LATE_EVENT,
+                (false, false) => 0,
+            }
+        })?;
+        match sent == 0 && is_starved {
+            true => Err(Error::WouldBlock),
+            false => Ok(sent as usize),
+        }
+    }
+
+    /// Moves what has arrived to `bytes`, and returns how much. Zero is the end of the stream.
+    /// Data that came before a failure is delivered before the error.
+    #[inline(always)]
+    pub fn receive(
+        &self,
+        sender: &mut impl Outbound,
+        connection: Connection,
+        bytes: &mut [u8],
+    ) -> Result<usize> {
+        self.receive_with(sender, connection, bytes.len(), copy_to(bytes))
+    }
+
+    /// Like [`Streams::receive`], with `visit` reading up to `most` bytes in place, in pieces.
+    #[inline(always)]
+    pub fn receive_with(
+        &self,
+        sender: &mut impl Outbound,
+        connection: Connection,
+        most: usize,
+        visit: impl FnMut(Shared<'_>),
+    ) -> Result<usize> {
+        let (block, cache) = (self.block(connection)?, self.cache(sender)?);
+        let length = readable(block, 0)?.min(most) as u32;
+        if length == 0 {
+            return Ok(0);
+        }
+        let stream = field!(block, Control.receiving);
+        let (head, limit) = (stream.head(), stream.limit());
+        let take = || {
+            stream.show(&self.pool, head, length, visit);
+            stream.consume(length, |page| self.pool.give(cache, page));
+            0
+        };
+        // The peer is told of new room once there is a quarter of a buffer that it does not know of.
+        let edge = head.wrapping_add(length + limit);
+        let unknown = edge.wrapping_sub(field!(block, Control.rcv_edge).load(Relaxed)) as i32;
+        if unknown >= (limit / 4) as i32 {
+            ring(sender, block, connection, take)?;
+        } else {
+            take();
+        }
+        Ok(length as usize)
+    }
+
+    /// Like [`Streams::receive`], from `skip` bytes in, and leaving the data where it is.
+    pub fn peek(&self, connection: Connection, skip: usize, bytes: &mut [u8]) -> Result<usize> {
+        let block = self.block(connection)?;
+        let length = readable(block, skip)?.min(bytes.len());
+        let stream = field!(block, Control.receiving);
+        let start = stream.head().wrapping_add(skip as u32);
+        stream.show(&self.pool, start, length as u32, copy_to(bytes));
+        Ok(length)
+    }
+
+    /// How many bytes a receive would get.
+    #[inline(always)]
+    pub fn available(&self, connection: Connection) -> Result<usize> {
+        Ok(readable(self.block(connection)?, 0).unwrap_or(0))
+    }
+
+    /// Whatever this leaves unset, an event comes when it changes.
+    #[inline(always)]
+    pub fn readiness(&self, connection: Connection) -> Result<Readiness> {
+        let block = self.block(connection)?;
+        let state = field!(block, Control.state).load(Acquire);
+        let error = failure(block);
+        if error.is_none() && matches!(state, layout::SYN_SENT | layout::SYN_RECEIVED) {
+            return Ok(Readiness {
+                connecting: true,
+                ..Readiness::default()
+            });
+        }
+        let requests = field!(block, Control.requests).load(Relaxed);
+        let read_closed = error.is_some() || has_ended(block);
+        let write_closed = error.is_some() || requests & layout::ASK_FIN != 0;
+        Ok(Readiness {
+            connecting: false,
+            readable: read_closed || field!(block, Control.receiving).length() > 0,
+            writable: write_closed || field!(block, Control.sending).has_room(),
+            read_closed,
+            write_closed,
+            error,
+        })
+    }
+
+    /// The local and the remote end.
+    pub fn addresses(&self, connection: Connection) -> Result<(SocketAddr, SocketAddr)> {
+        let control = self.block(connection)?.read();
+        Ok((
+            SocketAddr::new(control.local.into(), control.local_port),
+            SocketAddr::new(control.remote.into(), control.remote_port),
+        ))
+    }
+
+    pub fn statistics(&self, connection: Connection) -> Result<Statistics> {
+        let block = self.block(connection)?;
+        let control = block.read();
+        Ok(Statistics {
+            round_trip: Duration::from_micros((control.srtt / 8).into()),
+            congestion_window: control.cwnd,
+            segment_size: control.mss,
+            unacknowledged: field!(block, Control.sending).length(),
+            retransmissions: control.retransmissions,
+        })
+    }
+
+    /// Has the connection's events go to the inbound queue with this index from now on.
+    /// One comes at once, so that none is missed in the change.
+    pub fn adopt(
+        &self,
+        sender: &mut impl Outbound,
+        connection: Connection,
+        queue: u32,
+    ) -> Result<()> {
+        let block = self.block(connection)?;
+        ring(sender, block, connection, || {
+            field!(block, Control.queue).store(queue, Release);
+            layout::DO_EVENT
+        })
+    }
+
+    /// The inbound queue that last adopted the connection.
+    #[inline(always)]
+    pub fn adopter(&self, connection: Connection) -> Result<Option<u32>> {
+        let queue = field!(self.block(connection)?, Control.queue).load(Relaxed);
+        Ok((queue != layout::NO_QUEUE).then_some(queue))
+    }
+
+    /// The congestion control stays as it was at the handshake.
+    pub fn set_options(
+        &self,
+        sender: &mut impl Outbound,
+        connection: Connection,
+        options: &Options,
+    ) -> Result<()> {
+        let block = self.block(connection)?;
+        ring(sender, block, connection, || {
+            let (settings, [send, receive]) = (field!(block, Control.settings), options.limits());
+            settings.write(&layout::Settings {
+                congestion: settings.read().congestion,
+                ..options.settings()
+            });
+            field!(field!(block, Control.sending), Stream.limit).store(send, Relaxed);
+            field!(field!(block, Control.receiving), Stream.limit).store(receive, Relaxed);
+            layout::DO_ROOM_EVENT
+        })
+    }
+
+    /// Shutting down for writing sends a FIN after what is buffered. After shutting down for
+    /// reading, a receive that finds nothing returns zero.
+    pub fn shutdown(
+        &self,
+        sender: &mut impl Outbound,
+        connection: Connection,
+        how: Shutdown,
+    ) -> Result<()> {
+        let request = match how {
+            Shutdown::Read => layout::ASK_NO_READS,
+            Shutdown::Write => layout::ASK_FIN,
+            Shutdown::Both => layout::ASK_NO_READS | layout::ASK_FIN,
+        };
+        self.request(sender, connection, request, layout::DO_EVENT)
+    }
+
+    /// Ends the handle, for every process. What is buffered is still sent, and then a FIN.
+    /// As in Linux, data that is left unread, or comes later, resets the connection.
+    pub fn close(&self, sender: &mut impl Outbound, connection: Connection) -> Result<()> {
+        self.request(sender, connection, layout::ASK_CLOSE | layout::ASK_FIN, 0)
+    }
+
+    /// Ends the handle, drops what is buffered, and resets the connection.
+    pub fn abort(&self, sender: &mut impl Outbound, connection: Connection) -> Result<()> {
+        self.request(sender, connection, layout::ASK_CLOSE | layout::ASK_ABORT, 0)
+    }
+
+    fn request(
+        &self,
+        sender: &mut impl Outbound,
+        connection: Connection,
+        request: u32,
+        todo: u32,
+    ) -> Result<()> {
+        let block = self.block(connection)?;
+        ring(sender, block, connection, || {
+            field!(block, Control.requests).fetch_or(request, AcqRel);
+            todo
+        })
+    }
+}
+
+#[inline(always)]
+fn failure(block: Block<'_>) -> Option<Error> {
+    Error::from_code(field!(block, Control.error).load(Acquire))
+}
+
+#[inline(always)]
+fn has_ended(block: Block<'_>) -> bool {
+    field!(block, Control.flags).load(Acquire) & layout::GOT_FIN != 0
+        || field!(block, Control.requests).load(Relaxed) & layout::ASK_NO_READS != 0
+}
+
+/// The bytes that have arrived, after the first `skip`. Zero only at the end of the stream.
+#[inline(always)]
+fn readable(block: Block<'_>, skip: usize) -> Result<usize> {
+    // The end is looked at first, since the data before it is stored first.
+    let is_connecting = field!(block, Control.state).load(Acquire) == layout::SYN_SENT;
+    let (error, has_ended) = (failure(block), has_ended(block));
+    let length = match is_connecting {
+        true => 0,
+        false => field!(block, Control.receiving).length() as usize,
+    };
+    match length.saturating_sub(skip) {
+        0 if !has_ended => Err(error.unwrap_or(Error::WouldBlock)),
+        length => Ok(length),
+    }
+}
+
+/// Copies one piece after another to `bytes`.
+#[inline(always)]
+fn copy_to(bytes: &mut [u8]) -> impl FnMut(Shared<'_>) {
+    let mut done = 0;
+    move |piece| {
+        piece.read_bytes(0, &mut bytes[done..done + piece.len()]);
+        done += piece.len();
+    }
+}

@@ -1,6 +1,8 @@
 //! The `weft-guest` program.
 
+mod agent;
 mod echo;
+mod exec;
 mod ping;
 mod programs;
 
@@ -11,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use clap::{Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use weft_guest_driver::{Device, Options};
 use weft_protos::udp::{self, Udp};
@@ -25,20 +27,26 @@ const TICK: Duration = Duration::from_millis(200);
 #[derive(Parser)]
 #[command(name = "weft-guest", version)]
 struct Cli {
+    #[command(flatten)]
+    tenant: Tenant,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Args)]
+struct Tenant {
     /// Attach as a process, to this tenant's socket [default: find the PCI device]
     #[arg(long, global = true, value_name = "PATH")]
     socket: Option<PathBuf>,
     /// The PCI device's address, if it is not the first Weft device
     #[arg(long, global = true, value_name = "ADDRESS", conflicts_with = "socket")]
     pci: Option<String>,
-    /// The memory for maps and queues
-    #[arg(long, global = true, value_name = "MIB", default_value_t = 16)]
-    arena_mib: u16,
+    /// The memory for maps and queues [default: 16, or 128 for `exec`]
+    #[arg(long, global = true, value_name = "MIB")]
+    arena_mib: Option<u16>,
     /// Load these handlers in the place of the stock UDP ones
     #[arg(long, global = true, value_name = "OBJECT")]
     handlers: Option<PathBuf>,
-    #[command(subcommand)]
-    command: Command,
 }
 
 #[derive(Subcommand)]
@@ -47,6 +55,11 @@ enum Command {
     Echo(echo::Echo),
     /// Send numbered datagrams to an echo server, and check and time what comes back
     Ping(ping::Ping),
+    /// Run an unmodified program, with its TCP and UDP on Weft
+    Exec(exec::Exec),
+    /// `exec` starts this
+    #[command(hide = true)]
+    Agent,
 }
 
 /// Set by a signal. The program then ends in order, which resets the device.
@@ -54,37 +67,57 @@ enum Command {
 struct Stop(Arc<AtomicBool>);
 
 impl Stop {
+    fn on_signals() -> Result<Self> {
+        let stop = Self::default();
+        for signal in [SIGHUP, SIGINT, SIGTERM] {
+            signal_hook::flag::register(signal, stop.0.clone())?;
+        }
+        Ok(stop)
+    }
+
     fn is_asked(&self) -> bool {
         self.0.load(Ordering::Relaxed)
     }
 }
 
-fn run(cli: Cli) -> Result<()> {
-    let object = match &cli.handlers {
-        Some(path) => {
-            std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?
-        }
-        None => udp::OBJECT.to_vec(),
-    };
-    let mut options = Options::default();
-    (options.arena_bytes, options.pci_address) = (usize::from(cli.arena_mib) << 20, cli.pci);
-    let device = match &cli.socket {
-        Some(socket) => Device::connect(socket, &options),
-        None => Device::find(&options),
-    }?;
-    let stop = Stop::default();
-    for signal in [SIGHUP, SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, stop.0.clone())?;
+impl Tenant {
+    fn udp_handlers(&self) -> Result<Vec<u8>> {
+        let Some(path) = &self.handlers else {
+            return Ok(udp::OBJECT.to_vec());
+        };
+        std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
     }
-    let mut udp = Udp::load_variant(device, &object)?;
-    let program = udp.program();
-    println!(
-        "admitted UDP: {}",
-        programs::describe(&udp.device().admission(program)?)
-    );
-    match cli.command {
-        Command::Echo(echo) => echo.run(&mut udp, &stop),
-        Command::Ping(ping) => ping.run(&mut udp, &stop),
+
+    fn open(&self, default_mib: u16) -> Result<Device> {
+        let mut options = Options::default();
+        options.arena_bytes = usize::from(self.arena_mib.unwrap_or(default_mib)) << 20;
+        options.pci_address = self.pci.clone();
+        Ok(match &self.socket {
+            Some(socket) => Device::connect(socket, &options),
+            None => Device::find(&options),
+        }?)
+    }
+
+    fn with_udp(&self, work: impl FnOnce(&mut Udp, &Stop) -> Result<()>) -> Result<()> {
+        let object = self.udp_handlers()?;
+        let device = self.open(16)?;
+        let stop = Stop::on_signals()?;
+        let mut udp = Udp::load_variant(device, &object)?;
+        let program = udp.program();
+        println!(
+            "admitted UDP: {}",
+            programs::describe(&udp.device().admission(program)?)
+        );
+        work(&mut udp, &stop)
+    }
+}
+
+fn run(Cli { tenant, command }: Cli) -> Result<()> {
+    match command {
+        Command::Echo(echo) => tenant.with_udp(|udp, stop| echo.run(udp, stop)),
+        Command::Ping(ping) => tenant.with_udp(|udp, stop| ping.run(udp, stop)),
+        Command::Exec(exec) => exec.run(&tenant),
+        Command::Agent => agent::run(tenant),
     }
 }
 

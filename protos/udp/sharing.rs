@@ -54,3 +54,10 @@ impl Udp {
         Some((value - arena + offset_of!(Socket, queue)) as u32)
     }
 }
+
+impl super::Sender {
+    #[doc(hidden)]
+    pub fn into_queue(self) -> Sender {
+        self.queue
+    }
+}

@@ -1,0 +1,222 @@
+//! One socket, as every process that holds it sees it.
+
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use weft_abi::Address;
+use weft_protos::tcp::{self, Connection, Listener};
+
+use crate::{Datagrams, Lock, MAX_MEMBERS};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SocketId {
+    pub index: u32,
+    pub generation: u32,
+}
+
+impl SocketId {
+    pub fn to_bits(self) -> u64 {
+        u64::from(self.generation) << 32 | u64::from(self.index)
+    }
+}
+
+/// Every socket is also a kernel socket, which holds its descriptors, options and port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Free,
+    /// The kernel's, until it listens, binds or connects.
+    Fresh,
+    /// The kernel's for good.
+    Kernel,
+    /// These two take traffic from both stacks.
+    Listener,
+    Datagram,
+    /// Weft's alone. The kernel socket is never connected.
+    Connection,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct End {
+    /// The IPv6 wildcard is all zeros, and the IPv4 one is `::ffff:0.0.0.0`.
+    pub address: Address,
+    pub port: u16,
+}
+
+impl From<SocketAddr> for End {
+    fn from(address: SocketAddr) -> Self {
+        Self {
+            address: address.ip().into(),
+            port: address.port(),
+        }
+    }
+}
+
+impl From<End> for SocketAddr {
+    fn from(end: End) -> Self {
+        Self::new(end.address.into(), end.port)
+    }
+}
+
+/// The options that Weft acts on. A connection inherits them from its listener.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tuning {
+    /// In microseconds. Zero waits for ever.
+    pub receive_timeout: u64,
+    pub send_timeout: u64,
+    /// Here and below, zero is the default.
+    pub receive_buffer: u32,
+    pub send_buffer: u32,
+    pub keep_idle: u32,
+    pub keep_interval: u32,
+    pub keep_probes: u32,
+    /// One bit for each option that was set, for a listener to pass on.
+    pub changed: u32,
+    pub keeps_alive: bool,
+    pub resets_on_close: bool,
+    pub uses_dctcp: bool,
+    pub is_v6_only: bool,
+    pub tos: u8,
+    pub ttl: u8,
+    /// One bit for each control message that comes with a datagram.
+    pub reports: u8,
+}
+
+impl Tuning {
+    pub fn tcp(&self) -> tcp::Options {
+        let or = |value: u32, default: u32| if value == 0 { default } else { value };
+        let mut options = tcp::Options::default();
+        options.receive_buffer = or(self.receive_buffer, options.receive_buffer);
+        options.send_buffer = or(self.send_buffer, options.send_buffer);
+        // The defaults are Linux's.
+        options.keep_alive = self.keeps_alive.then(|| tcp::KeepAlive {
+            idle: Duration::from_secs(or(self.keep_idle, 7200).into()),
+            interval: Duration::from_secs(or(self.keep_interval, 75).into()),
+            probes: or(self.keep_probes, 9),
+        });
+        if self.uses_dctcp {
+            options.congestion = tcp::Congestion::Dctcp;
+        }
+        (options.tos, options.ttl) = (self.tos, self.ttl);
+        options
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct State {
+    /// These two tell a new edge from a repeated event: the bytes read, and the short sends.
+    pub consumed: u32,
+    pub stalls: u32,
+    pub is_udp: bool,
+    pub is_v6: bool,
+    /// `connect` has yet to report how the handshake went.
+    pub is_connecting: bool,
+    /// Its last descriptor has gone, and the agent is to free it.
+    pub is_closed: bool,
+    /// Other sockets have the same listener or UDP port.
+    pub has_siblings: bool,
+    /// The inbound queue that takes its events, plus one.
+    pub home: u32,
+    pub backlog: u32,
+    pub tuning: Tuning,
+    /// Of the kernel socket, by which a process knows a descriptor that it was handed.
+    pub inode: u64,
+    pub local: End,
+    /// Its port is zero unless the socket is connected.
+    pub remote: End,
+    pub datagrams: Datagrams,
+}
+
+impl State {
+    /// Whether traffic to this address of the tenant is for the socket.
+    pub fn is_bound_to(&self, address: Address) -> bool {
+        let own = self.local.address;
+        match own.is_unspecified() {
+            true if own.is_v4() => address.is_v4(),
+            true => !(address.is_v4() && self.tuning.is_v6_only),
+            false => own == address,
+        }
+    }
+}
+
+#[repr(C, align(64))]
+pub struct Socket {
+    pub(crate) generation: AtomicU32,
+    role: AtomicU8,
+    pub is_nonblocking: AtomicBool,
+    /// Linux reports a connection's failure once.
+    pub has_reported: AtomicBool,
+    /// A TCP handle, or a UDP socket's ring.
+    pub handle: AtomicU64,
+    /// The member that watches it, if only one does.
+    pub(crate) sole: AtomicU32,
+    /// The next socket of its chain, or of the free list.
+    pub next: AtomicU32,
+    pub state: Lock<State>,
+    /// One bit for each member that wants its events.
+    watchers: [AtomicU64; MAX_MEMBERS / 64],
+}
+
+impl Socket {
+    #[inline(always)]
+    pub fn role(&self) -> Role {
+        match self.role.load(Acquire) {
+            1 => Role::Fresh,
+            2 => Role::Kernel,
+            3 => Role::Listener,
+            4 => Role::Datagram,
+            5 => Role::Connection,
+            _ => Role::Free,
+        }
+    }
+
+    /// A new role has no home yet.
+    pub fn set_role(&self, state: &mut State, role: Role) {
+        state.home = 0;
+        self.role.store(role as u8, Release);
+    }
+
+    #[inline(always)]
+    pub fn is(&self, id: SocketId) -> bool {
+        self.generation.load(Acquire) == id.generation
+    }
+
+    #[inline(always)]
+    pub fn connection(&self) -> Connection {
+        Connection::from_bits(self.handle.load(Relaxed))
+    }
+
+    pub fn listener(&self) -> Listener {
+        Listener::from_bits(self.handle.load(Relaxed))
+    }
+
+    pub(crate) fn reset(&self) {
+        self.role.store(Role::Free as u8, Release);
+        self.has_reported.store(false, Relaxed);
+        self.sole.store(0, Relaxed);
+        for word in &self.watchers {
+            word.store(0, Relaxed);
+        }
+    }
+
+    pub(crate) fn watchers(&self) -> impl Iterator<Item = u32> {
+        (0..).zip(&self.watchers).flat_map(|(place, word)| {
+            crate::exchange::bits(word.load(SeqCst)).map(move |bit| place * 64 + bit)
+        })
+    }
+
+    /// A member that starts to watch then calls [`crate::Exchange::bring_home`].
+    pub fn set_watched(&self, member: u32, is_watched: bool) {
+        let (word, bit) = (&self.watchers[member as usize / 64], 1 << (member % 64));
+        if is_watched {
+            word.fetch_or(bit, SeqCst);
+        } else if word.load(Relaxed) & bit != 0 {
+            word.fetch_and(!bit, SeqCst);
+            let _ = self.sole.compare_exchange(member, 0, SeqCst, Relaxed);
+        }
+    }
+}

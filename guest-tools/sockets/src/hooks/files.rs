@@ -1,0 +1,160 @@
+//! Closing, copying and controlling descriptors.
+
+use std::ffi::{c_int, c_long, c_ulong};
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::io::{Errno, Result};
+use weft_commons::Role;
+
+use crate::entry::{enter, enter_for, enter_socket};
+use crate::stream::errno;
+use crate::table::{self, Kind};
+use crate::user::Pointer;
+use crate::{kernel, process};
+
+pub fn close_one(fd: c_int) -> Option<Result<c_int>> {
+    if table::is(fd, Kind::Private) {
+        return Some(Err(Errno::BADF));
+    }
+    let (mut layer, handle) = enter_for(fd).filter(|_| !process::is_borrowing_memory())?;
+    // The descriptor is gone whatever the kernel says.
+    let closed = layer.closing(handle, fd, || Ok(kernel::close(fd)));
+    Some(closed.flatten())
+}
+
+fn close_many(first: u32, last: u32, flags: c_int) -> Result<c_int> {
+    if first > last {
+        return Err(Errno::INVAL);
+    }
+    if flags & libc::CLOSE_RANGE_CLOEXEC as c_int == 0 {
+        table::in_range(first, last, Kind::Tracked).for_each(|fd| _ = close_one(fd));
+    }
+    let mut next = first;
+    for private in table::in_range(first, last, Kind::Private).map(|fd| fd as u32) {
+        if next < private {
+            kernel::close_range(next, private - 1, flags)?;
+        }
+        next = private + 1;
+    }
+    if next <= last {
+        kernel::close_range(next, last, flags)?;
+    }
+    Ok(0)
+}
+
+/// `copy` makes another descriptor for `fd`, in the place of `target` if there is one.
+fn duplicate(
+    fd: c_int,
+    target: Option<c_int>,
+    copy: impl FnOnce() -> Result<c_int>,
+) -> Option<Result<c_int>> {
+    let target = target.filter(|&target| target != fd || !table::is(fd, Kind::Tracked));
+    let is = |kind| target.is_some_and(|target| table::is(target, kind));
+    if is(Kind::Private) {
+        return Some(Err(Errno::BUSY));
+    }
+    let matters = table::is(fd, Kind::Tracked) || is(Kind::Tracked);
+    let mut layer = (matters && !process::is_borrowing_memory()).then(enter)??;
+    let copied = match target.and_then(|target| layer.find(target).zip(Some(target))) {
+        Some((replaced, target)) => layer.closing(replaced, target, copy),
+        None => copy(),
+    };
+    if let (Ok(new), Some(handle)) = (copied, layer.find(fd))
+        && new != fd
+    {
+        layer.add_descriptor(handle.key, new);
+    }
+    Some(copied)
+}
+
+fn set_blocking(
+    fd: c_int,
+    is_nonblocking: bool,
+    libc: impl FnOnce() -> Result<c_int>,
+) -> Option<Result<c_int>> {
+    let (_layer, open) = enter_socket(fd)?;
+    Some(libc().inspect(|_| open.socket.is_nonblocking.store(is_nonblocking, Relaxed)))
+}
+
+fn control(
+    fd: c_int,
+    command: c_int,
+    argument: usize,
+    libc: impl FnOnce() -> Result<c_int>,
+) -> Option<Result<c_int>> {
+    match command {
+        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicate(fd, None, libc),
+        libc::F_SETFL => set_blocking(fd, argument as c_int & libc::O_NONBLOCK != 0, libc),
+        _ => None,
+    }
+}
+
+/// The bytes that wait to be read, or to be acknowledged.
+fn count(fd: c_int, is_input: bool) -> Option<Result<usize>> {
+    let (mut layer, open) = enter_socket(fd)?;
+    let (streams, connection) = (layer.exchange().streams, open.socket.connection());
+    let count = match (open.socket.role(), is_input) {
+        (Role::Datagram, true) => Ok(layer.next_length(open)?),
+        (Role::Connection, true) => streams.available(connection),
+        (Role::Connection, false) => {
+            let statistics = streams.statistics(connection);
+            statistics.map(|statistics| statistics.unacknowledged as usize)
+        }
+        _ => return None,
+    };
+    Some(count.map_err(errno))
+}
+
+hooks! {
+    fn close(fd: c_int) -> c_int {
+        close_one(fd)
+    }
+
+    fn close_range(first: u32, last: u32, flags: c_int) -> c_int {
+        Some(close_many(first, last, flags))
+    }
+
+    fn closefrom(first: c_int) -> c_int {
+        close_many(first.max(0) as u32, u32::MAX, 0).ok().map(Ok)
+    }
+
+    // libuv, for one, closes descriptors in this way.
+    fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
+        let closed = match number {
+            libc::SYS_close => close_one(a as c_int)?,
+            libc::SYS_close_range => close_many(a as u32, b as u32, c as c_int),
+            _ => return None,
+        };
+        Some(closed.map(c_long::from))
+    }
+
+    fn dup(fd: c_int) -> c_int, |libc| {
+        duplicate(fd, None, libc)
+    }
+
+    fn dup2(fd: c_int, target: c_int) -> c_int, |libc| {
+        duplicate(fd, Some(target), libc)
+    }
+
+    fn dup3(fd: c_int, target: c_int, flags: c_int) -> c_int, |libc| {
+        duplicate(fd, Some(target), libc)
+    }
+
+    fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int, |libc| {
+        control(fd, command, argument, libc)
+    }
+
+    fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_int, |libc| {
+        control(fd, command, argument, libc)
+    }
+
+    fn ioctl(fd: c_int, request: c_ulong, argument: Pointer<c_int>) -> c_int, |libc| {
+        let count = match request {
+            libc::FIONBIO => return set_blocking(fd, argument.optional()? != 0, libc),
+            libc::FIONREAD => count(fd, true)?,
+            libc::TIOCOUTQ => count(fd, false)?,
+            _ => return None,
+        };
+        Some(count.and_then(|count| argument.write(count as c_int)).map(|()| 0))
+    }
+}

@@ -1,0 +1,84 @@
+//! The functions of libc that the layer stands in for.
+//!
+//! A hook's body gives an answer, or `None` to have libc's own function called instead. A body
+//! that needs libc's result first names a closure for it, between bars. `fcntl`, `ioctl` and
+//! `syscall` take their variable arguments as fixed ones, which x86-64 passes in the same way.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_void};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+macro_rules! hooks {
+    ($(
+        fn $name:ident($($argument:ident: $type:ty),* $(,)?) -> $result:ty
+        $(, |$libc:ident|)? $body:block
+    )*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> $result {
+            static NEXT: $crate::hooks::Next = $crate::hooks::Next::new();
+            let next = || {
+                let address = NEXT.find(concat!(stringify!($name), "\0"));
+                // SAFETY: this is the function that the program meant to call, with its arguments.
+                unsafe {
+                    let next: unsafe extern "C" fn($($type),*) -> $result =
+                        std::mem::transmute(address);
+                    next($($argument),*)
+                }
+            };
+            $(let $libc = || match next() {
+                failure if failure == !0 => Err($crate::kernel::errno()),
+                result => Ok(result),
+            };)?
+            let answer = || -> Option<rustix::io::Result<$result>> { $body };
+            match answer() {
+                None => next(),
+                Some(Ok(result)) => result,
+                Some(Err(error)) => {
+                    $crate::kernel::set_errno(error);
+                    !0
+                }
+            }
+        }
+    )*};
+}
+
+mod files;
+mod signals;
+mod sockets;
+pub mod stdio;
+mod transfer;
+mod waiting;
+
+/// Where a function is in the next library that has it.
+struct Next(AtomicPtr<c_void>);
+
+impl Next {
+    const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    #[inline(always)]
+    fn find(&self, name: &str) -> *mut c_void {
+        match self.0.load(Relaxed) {
+            address if address.is_null() => self.look_up(name),
+            address => address,
+        }
+    }
+
+    #[cold]
+    fn look_up(&self, name: &str) -> *mut c_void {
+        extern "C" fn missing() -> isize {
+            crate::kernel::set_errno(rustix::io::Errno::NOSYS);
+            -1
+        }
+        let name = CStr::from_bytes_with_nul(name.as_bytes()).unwrap_or_default();
+        // SAFETY: the name is a C string.
+        let mut address = unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) };
+        if address.is_null() {
+            address = missing as *mut c_void;
+        }
+        self.0.store(address, Relaxed);
+        address
+    }
+}

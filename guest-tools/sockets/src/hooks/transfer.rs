@@ -1,0 +1,263 @@
+//! Sending and receiving, in all of their forms.
+
+use std::ffi::c_int;
+use std::time::Instant;
+
+use rustix::io::{Errno, Result};
+use weft_commons::Role;
+
+use super::waiting::duration;
+use crate::entry::{Entered, enter_socket};
+use crate::layer::Open;
+use crate::user::{Batched, Message, Pointer, Vector};
+use crate::{control_messages, descriptors, kernel};
+
+const MOST_MESSAGES: u32 = 1024;
+
+/// Nothing unless Weft may have a part in the socket's data.
+#[inline(always)]
+fn enter_carried(fd: c_int) -> Option<(Entered, Open)> {
+    enter_socket(fd).filter(|(_, open)| match open.socket.role() {
+        Role::Connection | Role::Datagram => true,
+        Role::Fresh => open.socket.state.lock().is_udp,
+        _ => false,
+    })
+}
+
+impl Entered {
+    #[inline(always)]
+    fn send(&mut self, open: Open, message: &Message, flags: c_int) -> Result<Option<usize>> {
+        match open.socket.role() {
+            Role::Connection => self.send_stream(open, message, flags).map(Some),
+            Role::Kernel => Ok(None),
+            _ => self.send_datagram(open, message, flags),
+        }
+    }
+
+    #[inline(always)]
+    fn receive(
+        &mut self,
+        open: Open,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Result<Option<usize>> {
+        match open.socket.role() {
+            Role::Connection => self.receive_stream(open, message, flags).map(Some),
+            _ => self.receive_datagram(open, message, flags),
+        }
+    }
+}
+
+fn answer(outcome: Result<Option<usize>>) -> Option<Result<isize>> {
+    outcome
+        .map(|it| it.map(|length| length as isize))
+        .transpose()
+}
+
+#[inline(never)]
+pub fn send_message(fd: c_int, message: &Message, flags: c_int) -> Option<Result<isize>> {
+    let (mut layer, open) = enter_carried(fd)?;
+    answer(layer.send(open, message, flags))
+}
+
+#[inline(never)]
+pub fn receive_message(fd: c_int, message: &mut Message, flags: c_int) -> Option<Result<isize>> {
+    let (mut layer, open) = enter_carried(fd)?;
+    answer(layer.receive(open, message, flags))
+}
+
+fn receive_from(
+    fd: c_int,
+    message: &mut Message,
+    flags: c_int,
+    (name, length): (Pointer<u8>, Pointer<u32>),
+) -> Option<Result<isize>> {
+    if !name.is_null() {
+        (message.name, message.name_length) = (name, length.optional()?);
+    }
+    let received = receive_message(fd, message, flags)?;
+    if received.is_ok() && !name.is_null() {
+        let _ = length.write(message.name_length);
+    }
+    Some(received)
+}
+
+/// Nothing for a count that the kernel refuses, or one for which it does nothing.
+fn vectored(vectors: Pointer<Vector>, count: c_int) -> Option<Message> {
+    (1..=libc::UIO_MAXIOV)
+        .contains(&count)
+        .then(|| Message::of(vectors, count as usize))
+}
+
+fn send_file(fd: c_int, file: c_int, offset: Pointer<i64>, count: usize) -> Option<Result<isize>> {
+    let (mut layer, open) = enter_socket(fd).filter(|it| it.1.socket.role() == Role::Connection)?;
+    // The kernel knows which files it would send from, and a read of another might block.
+    if file < 0 || rustix::fs::tell(kernel::borrow(file)) == Err(Errno::SPIPE) {
+        return Some(Err(if file < 0 { Errno::BADF } else { Errno::INVAL }));
+    }
+    answer(layer.send_file(open, file, offset, count).map(Some))
+}
+
+/// Does `step` for each message, until one fails or it says that this was the last.
+fn batch(
+    messages: Pointer<Batched>,
+    count: u32,
+    mut step: impl FnMut(&mut Message) -> Result<(usize, bool)>,
+) -> Result<c_int> {
+    let mut done = 0;
+    for entry in messages.slice(count.min(MOST_MESSAGES) as usize)? {
+        match step(&mut entry.message) {
+            Err(error) if done == 0 => return Err(error),
+            Err(_) => break,
+            Ok((length, is_last)) => {
+                (entry.length, done) = (length as u32, done + 1);
+                if is_last {
+                    break;
+                }
+            }
+        }
+    }
+    Ok(done)
+}
+
+hooks! {
+    fn write(fd: c_int, bytes: Pointer<u8>, length: usize) -> isize {
+        Message::single(bytes, length, |message| send_message(fd, message, 0))
+    }
+
+    fn writev(fd: c_int, vectors: Pointer<Vector>, count: c_int) -> isize {
+        send_message(fd, &vectored(vectors, count)?, 0)
+    }
+
+    fn send(fd: c_int, bytes: Pointer<u8>, length: usize, flags: c_int) -> isize {
+        Message::single(bytes, length, |message| send_message(fd, message, flags))
+    }
+
+    fn sendto(
+        fd: c_int,
+        bytes: Pointer<u8>,
+        length: usize,
+        flags: c_int,
+        name: Pointer<u8>,
+        name_length: u32,
+    ) -> isize {
+        Message::single(bytes, length, |message| {
+            (message.name, message.name_length) = (name, name_length);
+            send_message(fd, message, flags)
+        })
+    }
+
+    fn sendmsg(fd: c_int, message: Pointer<Message>, flags: c_int) -> isize {
+        send_message(fd, &message.optional()?, flags)
+    }
+
+    fn sendmmsg(fd: c_int, messages: Pointer<Batched>, count: u32, flags: c_int) -> c_int {
+        let (mut layer, open) = enter_carried(fd)?;
+        Some(batch(messages, count, |message| {
+            let length = match layer.send(open, message, flags)? {
+                Some(length) => length,
+                None => layer.outside(|| kernel::send(fd, message, flags))?,
+            };
+            let is_last = length < message.cursor()?.left || !layer.is_open(open.handle);
+            Ok((length, is_last))
+        }))
+    }
+
+    fn sendfile(fd: c_int, file: c_int, offset: Pointer<i64>, count: usize) -> isize {
+        send_file(fd, file, offset, count)
+    }
+
+    fn sendfile64(fd: c_int, file: c_int, offset: Pointer<i64>, count: usize) -> isize {
+        send_file(fd, file, offset, count)
+    }
+
+    // Programs take this error to mean that they should read and write instead.
+    fn splice(from: c_int, at: usize, to: c_int, to_at: usize, length: usize, flags: u32) -> isize {
+        let is_carried = |fd| enter_carried(fd).is_some();
+        (is_carried(from) || is_carried(to)).then_some(Err(Errno::INVAL))
+    }
+
+    fn read(fd: c_int, bytes: Pointer<u8>, length: usize) -> isize {
+        (length > 0).then_some(())?;
+        Message::single(bytes, length, |message| receive_message(fd, message, 0))
+    }
+
+    fn readv(fd: c_int, vectors: Pointer<Vector>, count: c_int) -> isize {
+        receive_message(fd, &mut vectored(vectors, count)?, 0)
+    }
+
+    fn recv(fd: c_int, bytes: Pointer<u8>, length: usize, flags: c_int) -> isize {
+        Message::single(bytes, length, |message| receive_message(fd, message, flags))
+    }
+
+    fn recvfrom(
+        fd: c_int,
+        bytes: Pointer<u8>,
+        length: usize,
+        flags: c_int,
+        name: Pointer<u8>,
+        name_length: Pointer<u32>,
+    ) -> isize {
+        Message::single(bytes, length, |it| receive_from(fd, it, flags, (name, name_length)))
+    }
+
+    fn recvmsg(fd: c_int, message: Pointer<Message>, flags: c_int) -> isize, |libc| {
+        if let Some(received) = receive_message(fd, &mut message.slice(1).ok()?[0], flags) {
+            return Some(received);
+        }
+        Some(libc().and_then(|length| {
+            let message = message.read()?;
+            control_messages::descriptors(&message).for_each(|fd| _ = descriptors::inherit(fd));
+            Ok(length)
+        }))
+    }
+
+    fn recvmmsg(
+        fd: c_int,
+        messages: Pointer<Batched>,
+        count: u32,
+        flags: c_int,
+        timeout: Pointer<libc::timespec>,
+    ) -> c_int {
+        let timeout = duration(timeout).ok()?;
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let (mut layer, open) = enter_carried(fd)?;
+        let mut each = flags & !libc::MSG_WAITFORONE;
+        Some(batch(messages, count, |message| {
+            let length = match layer.receive(open, message, each)? {
+                Some(length) => length,
+                None => layer.outside(|| kernel::receive(fd, message, each))?,
+            };
+            if flags & libc::MSG_WAITFORONE != 0 {
+                each |= libc::MSG_DONTWAIT;
+            }
+            // As in Linux, the timeout is looked at only after each message.
+            let is_late = deadline.is_some_and(|deadline| deadline <= Instant::now());
+            Ok((length, is_late || !layer.is_open(open.handle)))
+        }))
+    }
+
+    // `_FORTIFY_SOURCE` calls these. libc's own end a program whose buffer is too small.
+    fn __read_chk(fd: c_int, bytes: Pointer<u8>, length: usize, room: usize) -> isize {
+        (1..=room).contains(&length).then_some(())?;
+        Message::single(bytes, length, |message| receive_message(fd, message, 0))
+    }
+
+    fn __recv_chk(fd: c_int, bytes: Pointer<u8>, length: usize, room: usize, flags: c_int) -> isize {
+        (length <= room).then_some(())?;
+        Message::single(bytes, length, |message| receive_message(fd, message, flags))
+    }
+
+    fn __recvfrom_chk(
+        fd: c_int,
+        bytes: Pointer<u8>,
+        length: usize,
+        room: usize,
+        flags: c_int,
+        name: Pointer<u8>,
+        name_length: Pointer<u32>,
+    ) -> isize {
+        (length <= room).then_some(())?;
+        Message::single(bytes, length, |it| receive_from(fd, it, flags, (name, name_length)))
+    }
+}

@@ -1,0 +1,158 @@
+//! Epoll, `poll` and `select`.
+
+use std::ffi::c_int;
+use std::time::{Duration, Instant};
+
+use libc::{epoll_event, pollfd, sigset_t, timespec, timeval};
+use rustix::io::{Errno, Result};
+
+use crate::entry::{enter, enter_for};
+use crate::layer::{Body, Epoll};
+use crate::process;
+use crate::table::{self, Kind};
+use crate::user::Pointer;
+
+pub fn duration(time: Pointer<timespec>) -> Result<Option<Duration>> {
+    let convert = |time: timespec| match (time.tv_sec, time.tv_nsec) {
+        (seconds @ 0.., part @ 0..1_000_000_000) => Ok(Duration::new(seconds as u64, part as u32)),
+        _ => Err(Errno::INVAL),
+    };
+    time.optional().map(convert).transpose()
+}
+
+fn milliseconds(timeout: c_int) -> Option<Duration> {
+    timeout.try_into().ok().map(Duration::from_millis)
+}
+
+fn create(libc: impl FnOnce() -> Result<c_int>) -> Option<Result<c_int>> {
+    let mut layer = process::agent().and_then(|_| enter())?;
+    Some(libc().inspect(|&fd| {
+        if table::has_room_for(fd) {
+            layer.add_node(fd, Body::Epoll(Epoll::default()));
+        }
+    }))
+}
+
+fn wait(
+    fd: c_int,
+    events: Pointer<epoll_event>,
+    room: c_int,
+    timeout: Option<Duration>,
+    mask: Pointer<sigset_t>,
+) -> Option<Result<c_int>> {
+    let (mut layer, handle) = enter_for(fd).filter(|_| room > 0)?;
+    let events = events.slice(room as usize).ok()?;
+    let count = layer.epoll_wait((handle, fd), events, timeout, mask);
+    Some(count.map(|count| count as c_int))
+}
+
+fn poll_files(
+    files: Pointer<pollfd>,
+    count: usize,
+    timeout: Option<Duration>,
+    mask: Pointer<sigset_t>,
+) -> Option<Result<c_int>> {
+    crate::poll::poll(files.slice(count).ok()?, timeout, mask)
+}
+
+hooks! {
+    fn epoll_create(size: c_int) -> c_int, |libc| {
+        create(libc)
+    }
+
+    fn epoll_create1(flags: c_int) -> c_int, |libc| {
+        create(libc)
+    }
+
+    fn epoll_ctl(epoll: c_int, operation: c_int, fd: c_int, event: Pointer<epoll_event>) -> c_int {
+        let (mut layer, handle) = table::is(fd, Kind::Tracked).then(|| enter_for(epoll))??;
+        layer.control(handle.key, operation, fd, event)
+    }
+
+    fn epoll_wait(fd: c_int, events: Pointer<epoll_event>, room: c_int, timeout: c_int) -> c_int {
+        wait(fd, events, room, milliseconds(timeout), Pointer::NULL)
+    }
+
+    fn epoll_pwait(
+        fd: c_int,
+        events: Pointer<epoll_event>,
+        room: c_int,
+        timeout: c_int,
+        mask: Pointer<sigset_t>,
+    ) -> c_int {
+        wait(fd, events, room, milliseconds(timeout), mask)
+    }
+
+    fn epoll_pwait2(
+        fd: c_int,
+        events: Pointer<epoll_event>,
+        room: c_int,
+        timeout: Pointer<timespec>,
+        mask: Pointer<sigset_t>,
+    ) -> c_int {
+        wait(fd, events, room, duration(timeout).ok()?, mask)
+    }
+
+    fn poll(files: Pointer<pollfd>, count: usize, timeout: c_int) -> c_int {
+        poll_files(files, count, milliseconds(timeout), Pointer::NULL)
+    }
+
+    fn __poll_chk(files: Pointer<pollfd>, count: usize, timeout: c_int, room: usize) -> c_int {
+        (count <= room / size_of::<pollfd>()).then_some(())?;
+        poll_files(files, count, milliseconds(timeout), Pointer::NULL)
+    }
+
+    fn ppoll(
+        files: Pointer<pollfd>,
+        count: usize,
+        timeout: Pointer<timespec>,
+        mask: Pointer<sigset_t>,
+    ) -> c_int {
+        poll_files(files, count, duration(timeout).ok()?, mask)
+    }
+
+    fn __ppoll_chk(
+        files: Pointer<pollfd>,
+        count: usize,
+        timeout: Pointer<timespec>,
+        mask: Pointer<sigset_t>,
+        room: usize,
+    ) -> c_int {
+        (count <= room / size_of::<pollfd>()).then_some(())?;
+        poll_files(files, count, duration(timeout).ok()?, mask)
+    }
+
+    fn select(
+        count: c_int,
+        reads: Pointer<u64>,
+        writes: Pointer<u64>,
+        urgent: Pointer<u64>,
+        timeout: Pointer<timeval>,
+    ) -> c_int {
+        let mut most = None;
+        if let Some(timeval { tv_sec, tv_usec }) = timeout.optional() {
+            let seconds = Duration::from_secs(tv_sec.try_into().ok()?);
+            most = seconds.checked_add(Duration::from_micros(tv_usec.try_into().ok()?));
+        }
+        let started = Instant::now();
+        let ready = crate::poll::select(count, [reads, writes, urgent], most, Pointer::NULL)?;
+        if let Some(left) = most.map(|most| most.saturating_sub(started.elapsed())) {
+            let _ = timeout.write(timeval {
+                tv_sec: left.as_secs() as i64,
+                tv_usec: left.subsec_micros().into(),
+            });
+        }
+        Some(ready)
+    }
+
+    fn pselect(
+        count: c_int,
+        reads: Pointer<u64>,
+        writes: Pointer<u64>,
+        urgent: Pointer<u64>,
+        timeout: Pointer<timespec>,
+        mask: Pointer<sigset_t>,
+    ) -> c_int {
+        crate::poll::select(count, [reads, writes, urgent], duration(timeout).ok()?, mask)
+    }
+}

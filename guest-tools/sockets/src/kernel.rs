@@ -1,0 +1,190 @@
+//! The system calls that take the program's own arguments, which `rustix` has no form for.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_long};
+use std::os::fd::{BorrowedFd, RawFd};
+use std::time::Duration;
+
+use libc::{epoll_event, pollfd, sigset_t};
+use rustix::io::{Errno, Result};
+use weft_guest_driver::Shared;
+
+use crate::user::{Message, Pointer};
+
+pub fn errno() -> Errno {
+    Errno::from_raw_os_error(std::io::Error::last_os_error().raw_os_error().unwrap_or(1))
+}
+
+pub fn set_errno(error: Errno) {
+    // SAFETY: it is this thread's.
+    unsafe { *libc::__errno_location() = error.raw_os_error() };
+}
+
+pub fn borrow<'a>(fd: RawFd) -> BorrowedFd<'a> {
+    // SAFETY: the program lent the descriptor. If it closes it meanwhile, the call fails.
+    unsafe { BorrowedFd::borrow_raw(fd) }
+}
+
+/// Unlike libc's wrappers, this is no point at which a thread can be cancelled with a lock held.
+///
+/// # Safety
+/// The arguments are valid for the call.
+unsafe fn call(number: c_long, arguments: [usize; 5]) -> Result<usize> {
+    let result: isize;
+    // SAFETY: the caller's promise.
+    unsafe {
+        std::arch::asm!(
+            "syscall",
+            inlateout("rax") number as isize => result,
+            in("rdi") arguments[0],
+            in("rsi") arguments[1],
+            in("rdx") arguments[2],
+            in("r10") arguments[3],
+            in("r8") arguments[4],
+            lateout("rcx") _,
+            lateout("r11") _,
+            options(nostack),
+        );
+    }
+    usize::try_from(result).map_err(|_| Errno::from_raw_os_error(-result as i32))
+}
+
+pub fn close(fd: RawFd) -> Result<c_int> {
+    // SAFETY: the program asked for this.
+    unsafe { call(libc::SYS_close, [fd as usize, 0, 0, 0, 0]) }.map(|_| 0)
+}
+
+pub fn close_range(first: u32, last: u32, flags: c_int) -> Result<usize> {
+    let arguments = [first as usize, last as usize, flags as usize, 0, 0];
+    // SAFETY: the program asked for this.
+    unsafe { call(libc::SYS_close_range, arguments) }
+}
+
+pub fn accept(fd: RawFd, name: Pointer<u8>, length: Pointer<u32>, flags: c_int) -> Result<c_int> {
+    let (name, length) = (name.raw() as usize, length.raw() as usize);
+    let arguments = [fd as usize, name, length, flags as usize, 0];
+    // SAFETY: the pointers are the program's.
+    unsafe { call(libc::SYS_accept4, arguments) }.map(|fd| fd as c_int)
+}
+
+pub fn connect(fd: RawFd, name: Pointer<u8>, length: u32) -> Result<usize> {
+    let arguments = [fd as usize, name.raw() as usize, length as usize, 0, 0];
+    // SAFETY: the pointer is the program's.
+    unsafe { call(libc::SYS_connect, arguments) }
+}
+
+pub fn receive(fd: RawFd, message: &mut Message, flags: c_int) -> Result<usize> {
+    let arguments = [
+        fd as usize,
+        &raw mut *message as usize,
+        flags as usize,
+        0,
+        0,
+    ];
+    // SAFETY: the message's pointers are the program's.
+    unsafe { call(libc::SYS_recvmsg, arguments) }
+}
+
+pub fn send(fd: RawFd, message: &Message, flags: c_int) -> Result<usize> {
+    let arguments = [
+        fd as usize,
+        &raw const *message as usize,
+        flags as usize,
+        0,
+        0,
+    ];
+    // SAFETY: the message's pointers are the program's.
+    unsafe { call(libc::SYS_sendmsg, arguments) }
+}
+
+/// Reads a file straight into the arena, at `offset` or else at the file's own position.
+pub fn read_into(fd: RawFd, piece: Shared<'_>, offset: Option<i64>) -> Result<usize> {
+    let number = offset.map_or(libc::SYS_read, |_| libc::SYS_pread64);
+    let (start, offset) = (piece.start().as_ptr() as usize, offset.unwrap_or(0));
+    // SAFETY: the piece is writable.
+    unsafe {
+        call(
+            number,
+            [fd as usize, start, piece.len(), offset as usize, 0],
+        )
+    }
+}
+
+pub fn get_option(fd: RawFd, (level, name): (c_int, c_int), value: &mut [u8]) -> Result<usize> {
+    let mut length = value.len() as u32;
+    let (value, room) = (value.as_mut_ptr() as usize, &raw mut length as usize);
+    let arguments = [fd as usize, level as usize, name as usize, value, room];
+    // SAFETY: the kernel writes no more than the room.
+    unsafe { call(libc::SYS_getsockopt, arguments) }.map(|_| length as usize)
+}
+
+pub fn set_option(fd: RawFd, (level, name): (c_int, c_int), value: &[u8]) -> Result<usize> {
+    let (value, length) = (value.as_ptr() as usize, value.len());
+    let arguments = [fd as usize, level as usize, name as usize, value, length];
+    // SAFETY: the kernel only reads the value.
+    unsafe { call(libc::SYS_setsockopt, arguments) }
+}
+
+pub fn poll_now(files: &mut [pollfd]) -> Result<usize> {
+    let arguments = [files.as_mut_ptr() as usize, files.len(), 0, 0, 0];
+    // SAFETY: the kernel stays within the slice.
+    rustix::io::retry_on_intr(|| unsafe { call(libc::SYS_poll, arguments) })
+}
+
+/// Everything that one descriptor is ready for.
+pub fn readiness(fd: RawFd) -> u32 {
+    let mut files = [pollfd {
+        fd,
+        events: !libc::POLLNVAL & 0x3fff,
+        revents: 0,
+    }];
+    poll_now(&mut files).map_or(0, |_| files[0].revents as u32)
+}
+
+pub fn epoll_now(fd: RawFd, events: &mut [epoll_event]) -> usize {
+    let arguments = [
+        fd as usize,
+        events.as_mut_ptr() as usize,
+        events.len(),
+        0,
+        0,
+    ];
+    // SAFETY: the kernel stays within the slice.
+    unsafe { call(libc::SYS_epoll_wait, arguments) }.unwrap_or(0)
+}
+
+/// The two ways to sleep go through libc, so that a thread can be cancelled in them.
+pub fn epoll_sleep(
+    fd: RawFd,
+    events: &mut [epoll_event],
+    most: Option<Duration>,
+    mask: Pointer<sigset_t>,
+) -> Result<usize> {
+    let milliseconds = |most: Duration| most.as_nanos().div_ceil(1_000_000).min(1 << 30) as c_int;
+    let (room, timeout) = (events.len() as c_int, most.map_or(-1, milliseconds));
+    // SAFETY: the kernel stays within the slice.
+    let count = unsafe { libc::epoll_pwait(fd, events.as_mut_ptr(), room, timeout, mask.raw()) };
+    usize::try_from(count).map_err(|_| errno())
+}
+
+pub fn poll_sleep(
+    files: &mut [pollfd],
+    most: Option<Duration>,
+    mask: Pointer<sigset_t>,
+) -> Result<usize> {
+    let timeout = most.map(|most| libc::timespec {
+        tv_sec: most.as_secs() as i64,
+        tv_nsec: most.subsec_nanos().into(),
+    });
+    let timeout = timeout
+        .as_ref()
+        .map_or(std::ptr::null(), std::ptr::from_ref);
+    // SAFETY: the kernel stays within the slice.
+    let count = unsafe { libc::ppoll(files.as_mut_ptr(), files.len() as _, timeout, mask.raw()) };
+    usize::try_from(count).map_err(|_| errno())
+}
+
+pub fn raise(signal: c_int) {
+    // SAFETY: it takes no memory.
+    unsafe { libc::raise(signal) };
+}

@@ -1,0 +1,199 @@
+//! The process's membership: its way to the agent, its queues, and when it kicks the host.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use rustix::io::{Errno, Result};
+use weft_abi::Plain;
+use weft_commons::message::{self, Ask, Reply, Request, Welcome};
+use weft_commons::{AGENT, Commons, Exchange, Protocol, Watch};
+use weft_guest_driver::sharing::Attachment;
+use weft_protos::tcp;
+
+use crate::entry::THREAD;
+use crate::layer::Layer;
+use crate::process;
+use crate::table::{self, Private};
+
+/// How long a full outbound queue is waited for. Only a backend that has gone leaves it full.
+const PATIENCE: Duration = Duration::from_secs(10);
+const NAP: Duration = Duration::from_micros(20);
+
+/// A forked child keeps all of this but the membership.
+pub struct Link {
+    pub exchange: Exchange,
+    pub call: Private,
+    /// An epoll that every socket is put in, so that the agent can see which still exist.
+    pub registry: Private,
+    bells: HashMap<u32, Private>,
+    pub membership: Option<Membership>,
+}
+
+pub struct Membership {
+    pub agent: Private,
+    pub bell: Private,
+    has_asked: [bool; 2],
+}
+
+impl Link {
+    fn new(files: [OwnedFd; 6], welcome: Welcome) -> Option<Self> {
+        let [commons, memory, kick, call, registry, agent_bell] = files;
+        let size = welcome.arena_bytes as usize;
+        let device = Attachment::new(memory.as_fd(), table::hide(kick), size).ok()?;
+        Some(Self {
+            exchange: Exchange::new(Commons::open(commons).ok()?, device)?,
+            call: call.into(),
+            registry: registry.into(),
+            bells: HashMap::from([(AGENT, agent_bell.into())]),
+            membership: None,
+        })
+    }
+
+    fn ask(&self, request: Request) -> Result<Reply> {
+        let membership = self.membership.as_ref().ok_or(Errno::NETDOWN)?;
+        message::call(&membership.agent, request)
+    }
+
+    pub fn ring(&mut self, member: u32) {
+        if !self.bells.contains_key(&member)
+            && let Ok(mut reply) = self.ask(Request::new(Ask::Bell, member, 0))
+            && let Some(bell) = reply.files.pop()
+        {
+            self.bells.insert(member, bell.into());
+        }
+        if let Some(bell) = self.bells.get(&member) {
+            let _ = rustix::io::write(bell, &1_u64.to_ne_bytes());
+        }
+    }
+
+    /// Has the agent kick within a moment, unless somebody else does.
+    #[inline]
+    fn leave_kick_to_agent(&mut self) {
+        let watch = &self.exchange.commons.watch;
+        if watch.load(Relaxed) != Watch::Owed as u8
+            && watch.swap(Watch::Owed as u8, SeqCst) == Watch::Off as u8
+        {
+            self.ring(AGENT);
+        }
+    }
+}
+
+impl Layer {
+    /// Returns the member number.
+    #[inline]
+    pub fn join(&mut self) -> Result<u32> {
+        match self.link.as_ref().and_then(|link| link.exchange.member) {
+            Some(member) => Ok(member),
+            None => self.become_member(),
+        }
+    }
+
+    #[cold]
+    fn become_member(&mut self) -> Result<u32> {
+        let (name, secret) = process::agent().ok_or(Errno::NETDOWN)?;
+        let agent = message::connect(name).map_err(|error| match error {
+            Errno::CONNREFUSED => Errno::NETDOWN,
+            error => error,
+        })?;
+        let mut reply = message::call(&agent, Request::new(Ask::Join, 0, *secret))?;
+        let welcome = Welcome::read(&reply.body, 0).ok_or(Errno::NETDOWN)?;
+        let bell = reply.files.pop().ok_or(Errno::MFILE)?;
+        let files = reply.files.try_into().map_err(|_| Errno::MFILE)?;
+        let membership = Membership {
+            agent: agent.into(),
+            bell: bell.into(),
+            has_asked: [false; 2],
+        };
+        self.watch_agent(&membership.agent)?;
+        if self.link.is_none() {
+            self.link = Link::new(files, welcome);
+        }
+        let link = self.link.as_mut().ok_or(Errno::NOMEM)?;
+        link.membership = Some(membership);
+        link.exchange.member = Some(welcome.member as u32);
+        self.wake_all();
+        Ok(welcome.member as u32)
+    }
+
+    pub fn ask(&mut self, ask: Ask, subject: u32, argument: u128) -> Result<()> {
+        self.join()?;
+        let link = self.link.as_ref().ok_or(Errno::NETDOWN)?;
+        link.ask(Request::new(ask, subject, argument)).map(drop)
+    }
+
+    /// Asks once for queues of the process's own. Without them it shares the agent's.
+    #[inline(always)]
+    pub fn want_queues(&mut self, protocol: Protocol) {
+        let membership = self.link.as_ref().and_then(|link| link.membership.as_ref());
+        if !membership.is_some_and(|membership| membership.has_asked[protocol as usize]) {
+            self.ask_for_queues(protocol);
+        }
+    }
+
+    #[cold]
+    fn ask_for_queues(&mut self, protocol: Protocol) {
+        if self.ask(Ask::Queues, protocol as u32, 0).is_ok() {
+            self.exchange().take_queues(protocol);
+            self.wake_all();
+        }
+        if let Some(membership) = self.link.as_mut().and_then(|link| link.membership.as_mut()) {
+            membership.has_asked[protocol as usize] = true;
+        }
+    }
+
+    /// Does `work` until it finds room in its outbound queue.
+    #[inline(always)]
+    pub fn push<T>(
+        &mut self,
+        mut work: impl FnMut(&mut Exchange) -> tcp::Result<T>,
+    ) -> tcp::Result<T> {
+        self.has_pushed = true;
+        let mut started = None;
+        loop {
+            match work(self.exchange()) {
+                Err(tcp::Error::Busy) if self.wait_for_host(&mut started) => {}
+                Err(tcp::Error::Busy) => return Err(tcp::Error::Exhausted),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    #[cold]
+    fn wait_for_host(&mut self, started: &mut Option<Instant>) -> bool {
+        let waited = started.get_or_insert_with(Instant::now).elapsed();
+        self.exchange().device.kick();
+        let nap = NAP.max(waited / 8).try_into().unwrap_or_default();
+        let _ = rustix::thread::nanosleep(&nap);
+        waited < PATIENCE && !self.has_lost_agent
+    }
+
+    /// Ends a batch, because the thread is about to wait.
+    #[inline]
+    pub fn end_batch(&mut self) {
+        THREAD.with(|thread| thread.is_batching.set(false));
+        if let Some(device) = self.flush() {
+            device.kick();
+        }
+    }
+
+    fn flush(&mut self) -> Option<&'static Attachment> {
+        self.has_pushed = false;
+        let exchange = &mut self.link.as_mut()?.exchange;
+        exchange.must_kick().then_some(exchange.device)
+    }
+
+    /// Waking the host costs more than a request does, so the sends of a batch share one kick.
+    #[inline(always)]
+    pub fn take_kick(&mut self) -> Option<&'static Attachment> {
+        if !std::mem::take(&mut self.has_pushed) {
+            return None;
+        }
+        if !THREAD.with(|thread| thread.is_batching.get()) {
+            return self.flush();
+        }
+        self.link.as_mut()?.leave_kick_to_agent();
+        None
+    }
+}

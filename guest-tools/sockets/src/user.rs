@@ -1,0 +1,184 @@
+//! The program's memory, as its arguments point to it.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+
+use rustix::io::{Errno, Result};
+use weft_guest_driver::Shared;
+
+const MAX_VECTORS: usize = 1024;
+
+/// Null, or as valid as the C function that took it requires, for as long as that call lasts.
+#[repr(transparent)]
+pub struct Pointer<T>(*mut T);
+
+impl<T> Clone for Pointer<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Pointer<T> {}
+
+impl<T: Copy> Pointer<T> {
+    pub const NULL: Self = Self(std::ptr::null_mut());
+
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
+    pub fn raw(self) -> *mut T {
+        self.0
+    }
+
+    pub fn read(self) -> Result<T> {
+        self.optional().ok_or(Errno::FAULT)
+    }
+
+    pub fn optional(self) -> Option<T> {
+        // SAFETY: the type's invariant.
+        (!self.is_null()).then(|| unsafe { self.0.read_unaligned() })
+    }
+
+    pub fn write(self, value: T) -> Result<()> {
+        self.slice(1).map(|slice| slice[0] = value)
+    }
+
+    /// `count` is what the program said that there are.
+    #[inline(always)]
+    pub fn slice<'a>(self, count: usize) -> Result<&'a mut [T]> {
+        match count {
+            0 => Ok(&mut []),
+            _ if self.is_null() || count > isize::MAX as usize / size_of::<T>() => {
+                Err(Errno::FAULT)
+            }
+            // SAFETY: the type's invariant.
+            _ => Ok(unsafe { std::slice::from_raw_parts_mut(self.0, count) }),
+        }
+    }
+}
+
+/// `struct iovec`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Vector {
+    pub start: Pointer<u8>,
+    pub length: usize,
+}
+
+/// `struct msghdr`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Message {
+    pub name: Pointer<u8>,
+    pub name_length: u32,
+    pub vectors: Pointer<Vector>,
+    pub vector_count: usize,
+    pub control: Pointer<u8>,
+    pub control_length: usize,
+    pub flags: c_int,
+}
+
+/// `struct mmsghdr`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Batched {
+    pub message: Message,
+    pub length: u32,
+}
+
+impl Message {
+    #[inline(always)]
+    pub fn of(vectors: Pointer<Vector>, vector_count: usize) -> Self {
+        Self {
+            name: Pointer::NULL,
+            name_length: 0,
+            vectors,
+            vector_count,
+            control: Pointer::NULL,
+            control_length: 0,
+            flags: 0,
+        }
+    }
+
+    /// Lends `work` a message of one vector.
+    #[inline(always)]
+    pub fn single<T>(start: Pointer<u8>, length: usize, work: impl FnOnce(&mut Self) -> T) -> T {
+        let mut vector = Vector { start, length };
+        work(&mut Self::of(Pointer(&raw mut vector), 1))
+    }
+
+    #[inline(always)]
+    pub fn cursor(&self) -> Result<Cursor<'_>> {
+        if self.vector_count > MAX_VECTORS {
+            return Err(Errno::MSGSIZE);
+        }
+        let rest = &*self.vectors.slice(self.vector_count)?;
+        let mut left = 0_usize;
+        for vector in rest {
+            left = left.saturating_add(vector.start.slice(vector.length)?.len());
+        }
+        Ok(Cursor {
+            current: &mut [],
+            rest,
+            left,
+        })
+    }
+}
+
+/// A place in a message's vectors.
+pub struct Cursor<'a> {
+    current: &'a mut [u8],
+    rest: &'a [Vector],
+    pub left: usize,
+}
+
+impl<'a> Cursor<'a> {
+    /// The next bytes that lie together. There are none only at the end.
+    #[inline(always)]
+    pub fn take(&mut self, most: usize) -> &'a mut [u8] {
+        while self.current.is_empty()
+            && let Some((first, rest)) = self.rest.split_first()
+        {
+            self.current = first.start.slice(first.length).unwrap_or_default();
+            self.rest = rest;
+        }
+        let length = most.min(self.current.len());
+        let (taken, later) = std::mem::take(&mut self.current).split_at_mut(length);
+        self.current = later;
+        self.left -= length;
+        taken
+    }
+
+    /// Fills as much of `piece` as there are bytes for, and returns how much.
+    #[inline(always)]
+    pub fn gather(&mut self, piece: Shared<'_>) -> usize {
+        let (mut done, length) = (0, piece.len().min(self.left));
+        while done < length {
+            let bytes = self.take(length - done);
+            piece.write_bytes(done, bytes);
+            done += bytes.len();
+        }
+        done
+    }
+
+    /// Stores as much of `piece` as there is room for, and returns how much.
+    #[inline(always)]
+    pub fn scatter(&mut self, piece: Shared<'_>) -> usize {
+        let (mut done, length) = (0, piece.len().min(self.left));
+        while done < length {
+            let bytes = self.take(length - done);
+            piece.read_bytes(done, bytes);
+            done += bytes.len();
+        }
+        done
+    }
+}
+
+/// Copies what fits of `bytes`, and returns how much that was.
+pub fn store(bytes: &[u8], target: Pointer<u8>, room: u32) -> Result<usize> {
+    let room = i32::try_from(room).map_err(|_| Errno::INVAL)?;
+    let length = bytes.len().min(room as usize);
+    target.slice(length)?.copy_from_slice(&bytes[..length]);
+    Ok(length)
+}

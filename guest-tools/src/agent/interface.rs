@@ -1,0 +1,183 @@
+//! The kernel's ordinary interface, with the tenant's addresses. It gets what no protocol claims.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::IpAddr;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+
+use anyhow::{Context, Result};
+use netlink_packet_route::RouteNetlinkMessage::{self, DelAddress, DelRoute, NewAddress, NewRoute};
+use nix::net::if_::if_nametoindex;
+use weft_abi::handler::MAX_DATA;
+use weft_guest_driver::{Device, Info, Receiver, Sender};
+
+use super::netlink;
+
+const LOOPBACK: u32 = 1;
+const CAPACITY: u32 = 1 << 20;
+const BATCH: usize = 256;
+/// An Ethernet header: two addresses, and then the type.
+const TYPE_AT: usize = 12;
+const HEADER: usize = 14;
+const IPV4: [u8; 2] = [0x08, 0x00];
+const IPV6: [u8; 2] = [0x86, 0xdd];
+
+pub struct Interface {
+    pub index: u32,
+    pub tunnel: Option<Tunnel>,
+    /// A tunnel takes its addresses with it as it goes. Loopback must be told to.
+    undo: Vec<RouteNetlinkMessage>,
+}
+
+/// The host does ARP and neighbour discovery, so the kernel deals in bare IP packets.
+pub struct Tunnel {
+    pub file: File,
+    pub receiver: Receiver,
+    pub sender: Sender,
+    frame: Vec<u8>,
+    mac: [u8; 6],
+}
+
+fn open_tun() -> io::Result<(File, u32)> {
+    let mut options = File::options();
+    options
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK);
+    let file = options.open("/dev/net/tun")?;
+    // SAFETY: zeros are a request, and the kernel writes back a name that ends in one.
+    let name = unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..6].copy_from_slice(&b"weft%d".map(|byte| byte as libc::c_char));
+        request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI) as i16;
+        if libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &raw mut request) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        std::ffi::CStr::from_ptr(request.ifr_name.as_ptr()).to_owned()
+    };
+    Ok((file, if_nametoindex(name.as_c_str())?))
+}
+
+/// Whether the kernel has addresses that are neither loopback's nor the tenant's.
+pub fn has_others(info: &Info) -> Result<bool> {
+    let ip = |entry: nix::ifaddrs::InterfaceAddress| {
+        let address = entry.address?;
+        let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
+        let v6 = address.as_sockaddr_in6().map(|it| it.ip());
+        v4.or(v6
+            .filter(|it| !it.is_unicast_link_local())
+            .map(IpAddr::from))
+    };
+    let is_own = |ip: IpAddr| info.addresses.iter().any(|&(own, _)| own == ip);
+    let mut all = nix::ifaddrs::getifaddrs()?.filter_map(ip);
+    Ok(all.any(|ip| !ip.is_loopback() && !is_own(ip)))
+}
+
+impl Interface {
+    pub fn create(device: &mut Device) -> Result<Self> {
+        let mut interface = Self {
+            index: LOOPBACK,
+            tunnel: None,
+            undo: Vec::new(),
+        };
+        let info = device.info().clone();
+        if let Err(error) = netlink::bring_up(LOOPBACK, None) {
+            eprintln!(
+                "warning: the kernel cannot be given the tenant's addresses ({error}), so only \
+                 sockets on 0.0.0.0 or [::] will work: start the first `exec` as root"
+            );
+            return Ok(interface);
+        }
+        match open_tun() {
+            Ok((file, index)) => {
+                netlink::bring_up(index, Some(info.mtu)).context("cannot bring the tunnel up")?;
+                interface.index = index;
+                interface.tunnel = Some(Tunnel {
+                    file,
+                    receiver: device.open_raw_receiver(CAPACITY)?,
+                    sender: device.open_raw_sender(CAPACITY)?,
+                    frame: vec![0; MAX_DATA],
+                    mac: info.mac,
+                });
+            }
+            Err(error) => eprintln!(
+                "warning: cannot use /dev/net/tun ({error}), so static programs, ping and DNS \
+                 will not reach the network: load the tun module"
+            ),
+        }
+        for &(address, prefix_length) in &info.addresses {
+            if let Err(error) = interface.add(address, prefix_length) {
+                eprintln!("warning: the kernel does not take the address {address}: {error}");
+            }
+        }
+        Ok(interface)
+    }
+
+    fn add(&mut self, address: IpAddr, prefix_length: u8) -> io::Result<()> {
+        // Loopback would take a whole subnet for its own.
+        let prefix_length = match (&self.tunnel, address) {
+            (Some(_), _) => prefix_length,
+            (None, IpAddr::V4(_)) => 32,
+            (None, IpAddr::V6(_)) => 128,
+        };
+        let entry = netlink::address(self.index, address, prefix_length);
+        let route = netlink::default_route(self.index, address);
+        for (change, undo) in [
+            (NewAddress(entry.clone()), DelAddress(entry)),
+            (NewRoute(route.clone()), DelRoute(route)),
+        ] {
+            match netlink::request(change) {
+                Ok(()) if self.tunnel.is_none() => self.undo.push(undo),
+                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Interface {
+    fn drop(&mut self) {
+        while let Some(undo) = self.undo.pop() {
+            let _ = netlink::request(undo);
+        }
+    }
+}
+
+impl Tunnel {
+    pub fn pass_in(&mut self) {
+        self.receiver.receive(BATCH, |entry| {
+            let frame = &mut self.frame[..entry.len()];
+            entry.read_bytes(0, frame);
+            if let Some((header, packet)) = frame.split_at_checked(HEADER)
+                && (header.ends_with(&IPV4) || header.ends_with(&IPV6))
+            {
+                let _ = self.file.write(packet);
+            }
+        });
+    }
+
+    /// A packet that finds the queue full is dropped, as by any interface.
+    pub fn pass_out(&mut self) {
+        self.frame[..6].fill(0);
+        self.frame[6..TYPE_AT].copy_from_slice(&self.mac);
+        for _ in 0..BATCH {
+            let Ok(length @ 1..) = self.file.read(&mut self.frame[HEADER..]) else {
+                break;
+            };
+            let kind = if self.frame[HEADER] >> 4 == 4 {
+                IPV4
+            } else {
+                IPV6
+            };
+            self.frame[TYPE_AT..HEADER].copy_from_slice(&kind);
+            let frame = &self.frame[..HEADER + length];
+            let _ = self
+                .sender
+                .push(0, frame.len(), |entry| _ = entry.write_bytes(0, frame));
+        }
+        self.sender.flush();
+    }
+}

@@ -1,0 +1,88 @@
+//! Keeps the two stacks' ports apart, and tells whether the kernel's is still in use.
+//!
+//! A program's `bind` goes to its kernel socket, so the kernel hands those ports out itself. That
+//! leaves the ones that Weft picks for connections, and the ones that it holds after a `close`.
+
+use std::fs;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use weft_abi::Address;
+
+const RESERVED: &str = "/proc/sys/net/ipv4/ip_local_reserved_ports";
+/// States in `/proc/net/tcp`. In the first two, a closed socket has nothing left to deliver.
+const FIN_WAIT2: &str = "05";
+const TIME_WAIT: &str = "06";
+const LISTEN: &str = "0A";
+
+/// The ports that the kernel is told not to pick.
+pub struct Reservation {
+    original: String,
+    present: Vec<RangeInclusive<u16>>,
+}
+
+impl Reservation {
+    pub fn new() -> Self {
+        Self {
+            original: fs::read_to_string(RESERVED).unwrap_or_default(),
+            present: Vec::new(),
+        }
+    }
+
+    /// Without the right to, it relies on Weft's ephemeral ports lying above Linux's usual ones.
+    pub fn set(&mut self, ports: Vec<RangeInclusive<u16>>) {
+        if ports == self.present {
+            return;
+        }
+        let ours = ports
+            .iter()
+            .map(|it| format!("{}-{}", it.start(), it.end()));
+        let theirs = self.original.split_whitespace().map(String::from);
+        let _ = fs::write(
+            RESERVED,
+            theirs.chain(ours).collect::<Vec<_>>().join(",") + "\n",
+        );
+        self.present = ports;
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.set(Vec::new());
+    }
+}
+
+/// `/proc` shows an address as 32-bit words in the machine's order.
+fn parse(field: &str) -> Option<Address> {
+    let (digits, _port) = field.split_once(':')?;
+    let word = |place: usize| u32::from_str_radix(digits.get(8 * place..8 * place + 8)?, 16).ok();
+    let bytes: Vec<u8> = (0..4).map_while(word).flat_map(u32::to_ne_bytes).collect();
+    let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
+    let address = v4.or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from));
+    address.ok().map(Address::from)
+}
+
+/// Whether a kernel socket still needs the interface. In a VM, other programs' listeners do not
+/// count; in the tenant's own namespace there are no other programs.
+pub fn are_in_use(addresses: &[Address], is_own_namespace: bool) -> bool {
+    let tables = ["tcp", "tcp6", "udp", "udp6"];
+    let tables = &tables[..if is_own_namespace { 4 } else { 2 }];
+    let is_in_use = |row: &str| {
+        let fields: Vec<_> = row.split_whitespace().collect();
+        let [_, local, _, state, _, _, _, _, _, inode, ..] = fields[..] else {
+            return false;
+        };
+        let is_open = inode != "0";
+        let is_tenants = parse(local).is_some_and(|local| addresses.contains(&local));
+        match state {
+            _ if is_open && is_own_namespace => true,
+            LISTEN | TIME_WAIT => false,
+            FIN_WAIT2 => is_tenants && is_open,
+            _ => is_tenants,
+        }
+    };
+    tables.iter().any(|table| {
+        let table = fs::read_to_string(format!("/proc/self/net/{table}")).unwrap_or_default();
+        table.lines().skip(1).any(is_in_use)
+    })
+}

@@ -1,0 +1,147 @@
+//! `weft-guest exec`: finds or starts the tenant's agent, and then becomes the program.
+
+use std::ffi::{OsStr, OsString};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Read;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+use rustix::net::{self, SocketAddrUnix, SocketFlags};
+use rustix::process::{Resource, geteuid, getrlimit};
+use weft_commons::message::{self, AGENT_VARIABLE, Ask, LEASE_VARIABLE, Reply, Request};
+
+use crate::Tenant;
+use crate::agent::namespace;
+
+/// How long an agent may take to leave, or another `exec` to start one.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Args)]
+pub struct Exec {
+    /// The program, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+/// An abstract address: it goes when the agent does, and only one process can bind it.
+fn agent_name(tenant: &Tenant) -> Result<String> {
+    let Some(socket) = &tenant.socket else {
+        return Ok(format!(
+            "weft-agent-{}",
+            tenant.pci.as_deref().unwrap_or("first")
+        ));
+    };
+    let path = socket.canonicalize().with_context(|| {
+        let socket = socket.display();
+        format!("cannot find {socket}; check that `weft serve` runs with this tenant")
+    })?;
+    let mut digest = DefaultHasher::new();
+    path.as_os_str().as_bytes().hash(&mut digest);
+    Ok(format!("weft-agent-{:016x}", digest.finish()))
+}
+
+fn enter(agent: &OwnedFd) -> Result<Option<Reply>> {
+    let owner = net::sockopt::socket_peercred(agent)?.uid;
+    let advice = || {
+        let owner = owner.as_raw();
+        format!("user {owner} is running this tenant's agent: run as that user, or stop it")
+    };
+    ensure!(owner.is_root() || owner == geteuid(), advice());
+    match message::call(agent, Request::new(Ask::Enter, 0, 0)) {
+        Ok(reply) => Ok(Some(reply)),
+        Err(Errno::NETDOWN) => Ok(None),
+        Err(_) => bail!(advice()),
+    }
+}
+
+/// Returns what the agent had to say as it started.
+fn start_agent(tenant: &Tenant, listener: OwnedFd) -> Result<String> {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("weft-guest").arg("agent");
+    let arena = tenant.arena_mib.map(|mib| mib.to_string());
+    for (flag, value) in [
+        ("--socket", tenant.socket.as_deref().map(OsStr::new)),
+        ("--pci", tenant.pci.as_deref().map(OsStr::new)),
+        ("--arena-mib", arena.as_deref().map(OsStr::new)),
+        ("--handlers", tenant.handlers.as_deref().map(OsStr::new)),
+    ] {
+        command.args(value.iter().flat_map(|value| [OsStr::new(flag), value]));
+    }
+    let mut child = command
+        .stdin(listener)
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .context("cannot start the agent: check that /proc is mounted")?;
+    drop(command);
+    let mut said = String::new();
+    if let Some(mut output) = child.stderr.take() {
+        output.read_to_string(&mut said)?;
+    }
+    child.wait()?;
+    Ok(said)
+}
+
+fn find_agent(tenant: &Tenant) -> Result<(OwnedFd, Reply)> {
+    let (name, started) = (agent_name(tenant)?, Instant::now());
+    let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
+    while started.elapsed() < PATIENCE {
+        let listener = message::socket(SocketFlags::NONBLOCK)?;
+        if net::bind(&listener, &address).is_ok() {
+            net::listen(&listener, libc::SOMAXCONN)?;
+            // Connected first, so that the agent does not find itself with nothing to do.
+            let lease = message::connect(&name)?;
+            let said = start_agent(tenant, listener)?;
+            let Some(reply) = enter(&lease)? else {
+                ensure!(!said.is_empty(), "the agent was killed as it started");
+                bail!("{}", said.trim_end());
+            };
+            eprint!("{said}");
+            return Ok((lease, reply));
+        }
+        if let Ok(lease) = message::connect(&name)
+            && let Some(reply) = enter(&lease)?
+        {
+            return Ok((lease, reply));
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    bail!("something has the agent's address @{name} and does not answer: stop it")
+}
+
+impl Exec {
+    /// The program takes this process's place, so its status and its signals are its own.
+    pub fn run(&self, tenant: &Tenant) -> Result<()> {
+        let (lease, reply) = find_agent(tenant)?;
+        let mut parts = reply.body.split(|&byte| byte == 0).map(OsStr::from_bytes);
+        let (agent, library) = parts
+            .next()
+            .zip(parts.next())
+            .context("the agent is broken")?;
+        for file in &reply.files {
+            namespace::enter(file.as_fd())?;
+        }
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let lease = fcntl_dupfd_cloexec(lease, (limit.min(1024) * 3 / 4) as i32)?;
+        fcntl_setfd(&lease, FdFlags::empty())?;
+        let mut preload = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+        if !std::env::split_paths(&preload).any(|other| other == library) {
+            preload.push(if preload.is_empty() { "" } else { ":" });
+            preload.push(library);
+        }
+        let error = Command::new(&self.command[0])
+            .args(&self.command[1..])
+            .env("LD_PRELOAD", preload)
+            .env(AGENT_VARIABLE, agent)
+            .env(LEASE_VARIABLE, lease.as_raw_fd().to_string())
+            .exec();
+        let program = self.command[0].display();
+        bail!("cannot run {program}: {error}; check its name, and that it is executable")
+    }
+}

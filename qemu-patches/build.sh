@@ -24,12 +24,12 @@ build() {
     cd qemu-7.2*/
     cp "$here/vhost-user-weft-pci.c" hw/virtio/
     patch -p1 <"$here/register-device.patch"
-    printf 'CONFIG_%s=y\n' Q35 I440FX VIRTIO_PCI VIRTIO_SERIAL VIRTIO_BLK PCIE_PORT \
+    printf 'CONFIG_%s=y\n' Q35 I440FX VIRTIO_PCI VIRTIO_SERIAL VIRTIO_BLK VIRTIO_NET PCIE_PORT \
         >configs/devices/x86_64-softmmu/weft.mak
     ./configure --target-list=x86_64-softmmu --without-default-features \
         --without-default-devices --with-devices-x86_64=weft --enable-kvm --enable-tcg \
-        --enable-vhost-user --enable-fdt=system --disable-install-blobs --disable-debug-info \
-        --disable-werror --with-git-submodules=ignore \
+        --enable-vhost-user --enable-vhost-net --enable-fdt=system --disable-install-blobs \
+        --disable-debug-info --disable-werror --with-git-submodules=ignore \
         --firmwarepath=/usr/share/qemu:/usr/share/seabios:/usr/lib/ipxe/qemu
     # Only Weft's own file is held to -Wextra; QEMU's headers need the two exceptions.
     local object=libqemu-x86_64-softmmu.fa.p/hw_virtio_vhost-user-weft-pci.c.o

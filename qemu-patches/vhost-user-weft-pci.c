@@ -14,8 +14,10 @@
 #include "hw/virtio/vhost.h"
 #include "hw/virtio/virtio-bus.h"
 #include "hw/virtio/virtio-pci.h"
+#include "migration/misc.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
+#include "qemu/main-loop.h"
 #include "sysemu/hostmem.h"
 
 #define WEFT_DEFAULT_ID 63
@@ -35,6 +37,10 @@ struct WeftDevice {
     struct vhost_virtqueue rings[WEFT_QUEUES];
     bool linked;  /* `vhost` is initialised against a live backend */
     bool running; /* the backend owns the rings */
+    QEMUBH *teardown;
+
+    Notifier migration_watcher;
+    bool lost_log; /* the backend went away during this migration */
 };
 
 #define TYPE_WEFT_PCI "vhost-user-weft-pci-base"
@@ -88,10 +94,17 @@ static int weft_hand_over_rings(WeftDevice *weft)
 static void weft_take_back_rings(WeftDevice *weft)
 {
     VirtIODevice *vdev = VIRTIO_DEVICE(weft);
+    uint64_t features;
 
     if (weft->running) {
         weft->running = false;
         vhost_dev_stop(&weft->vhost, vdev, true);
+        /* Only a backend that still answers has logged what it wrote. */
+        if (!migration_is_idle() &&
+            weft->vhost.vhost_ops->vhost_get_features(&weft->vhost,
+                                                      &features) < 0) {
+            weft->lost_log = true;
+        }
         weft_route_interrupts(weft, false);
         vhost_dev_disable_notifiers(&weft->vhost, vdev);
     }
@@ -157,10 +170,16 @@ static void weft_watch_socket(WeftDevice *weft)
                              NULL, weft, NULL, true);
 }
 
-static void weft_socket_closed(DeviceState *dev)
+static void weft_ignore_socket(WeftDevice *weft)
 {
-    weft_unlink(WEFT_DEVICE(dev));
-    weft_watch_socket(WEFT_DEVICE(dev));
+    qemu_chr_fe_set_handlers(&weft->socket, NULL, NULL, NULL, NULL, NULL, NULL,
+                             false);
+}
+
+static void weft_socket_closed(void *opaque)
+{
+    weft_unlink(opaque);
+    weft_watch_socket(opaque);
 }
 
 static void weft_socket_event(void *opaque, QEMUChrEvent event)
@@ -170,9 +189,15 @@ static void weft_socket_event(void *opaque, QEMUChrEvent event)
     Error *error = NULL;
 
     if (event == CHR_EVENT_CLOSED) {
-        /* This can fire inside a vhost call, so the teardown is deferred. */
-        vhost_user_async_close(DEVICE(weft), &weft->socket, &weft->vhost,
-                               weft_socket_closed);
+        /*
+         * This can fire inside a vhost call, so the teardown is deferred.
+         * vhost_user_async_close() would skip it for a stopped device, which
+         * would then never reconnect.
+         */
+        weft->lost_log |= weft->running && !migration_is_idle();
+        weft->vhost.started = false;
+        weft_ignore_socket(weft);
+        qemu_bh_schedule(weft->teardown);
     } else if (event == CHR_EVENT_OPENED) {
         if (weft_link(weft, &error)) {
             weft_set_status(vdev, vdev->status);
@@ -180,6 +205,13 @@ static void weft_socket_event(void *opaque, QEMUChrEvent event)
             error_report_err(error);
             qemu_chr_fe_disconnect(&weft->socket);
         }
+    }
+}
+
+static void weft_migration_changed(Notifier *watcher, void *state)
+{
+    if (migration_in_setup(state)) {
+        container_of(watcher, WeftDevice, migration_watcher)->lost_log = false;
     }
 }
 
@@ -226,6 +258,9 @@ static void weft_realize(DeviceState *dev, Error **errp)
     for (int queue = 0; queue < WEFT_QUEUES; queue++) {
         virtio_add_queue(vdev, WEFT_QUEUE_SIZE, weft_ignore_kick);
     }
+    weft->teardown = qemu_bh_new(weft_socket_closed, weft);
+    weft->migration_watcher.notify = weft_migration_changed;
+    add_migration_state_change_notifier(&weft->migration_watcher);
     weft_watch_socket(weft);
 }
 
@@ -234,8 +269,9 @@ static void weft_unrealize(DeviceState *dev)
     WeftDevice *weft = WEFT_DEVICE(dev);
     VirtIODevice *vdev = VIRTIO_DEVICE(dev);
 
-    qemu_chr_fe_set_handlers(&weft->socket, NULL, NULL, NULL, NULL, NULL, NULL,
-                             false);
+    weft_ignore_socket(weft);
+    remove_migration_state_change_notifier(&weft->migration_watcher);
+    qemu_bh_delete(weft->teardown);
     weft_unlink(weft);
     for (int queue = 0; queue < WEFT_QUEUES; queue++) {
         virtio_del_queue(vdev, queue);
@@ -244,10 +280,23 @@ static void weft_unrealize(DeviceState *dev)
     vhost_user_cleanup(&weft->user);
 }
 
-/* The backend keeps no dirty log, so a migrated arena would be stale. */
+static int weft_before_saving(void *opaque)
+{
+    if (WEFT_DEVICE(opaque)->lost_log && !migration_is_idle()) {
+        error_report("vhost-user-weft: the backend went away during the "
+                     "migration, so the copy may be stale: migrate again");
+        return -EIO;
+    }
+    return 0;
+}
+
+/* All else is in guest memory, and the driver tells the new backend. */
 static const VMStateDescription weft_vmstate = {
     .name = TYPE_WEFT_DEVICE,
-    .unmigratable = 1,
+    .version_id = 1,
+    .minimum_version_id = 1,
+    .pre_save = weft_before_saving,
+    .fields = (VMStateField[]){VMSTATE_VIRTIO_DEVICE, VMSTATE_END_OF_LIST()},
 };
 
 static Property weft_properties[] = {

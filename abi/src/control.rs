@@ -78,6 +78,8 @@ numbered! {
 pub const INBOUND: u32 = 0;
 /// [`QueueSetup::direction`]: the guest pushes, and a handler consumes.
 pub const OUTBOUND: u32 = 1;
+/// [`QueueSetup::slot`]: the outbound queue's entries are Ethernet frames, and no handler runs.
+pub const RAW_SLOT: u32 = u32::MAX;
 /// [`Placement::flags`]: the memory is zeroed, and the device is to give it its first contents.
 pub const FRESH: u32 = 1;
 /// [`MapInfo::flags`]: the tenant's programs are to share the map by its name.

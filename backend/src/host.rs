@@ -1,23 +1,23 @@
 //! One running backend: its workers, its tenants and the threads that serve them.
 
 use std::collections::HashMap;
-use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
-use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use log::Level;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use weft_abi::Counter;
 use weft_dataplane::{Dataplane, Keys, Memory, PortSettings, Settings, TenantSettings, Window};
 use weft_runtime::map::Map;
 
 use crate::compiler::{Asker, Built, Compiler, Source};
-use crate::config::{self, Config};
+use crate::config::{self, Access, Config};
+use crate::endpoint::{Endpoint, Endpoints};
 use crate::registry::Registry;
+use crate::sockets::Sockets;
 use crate::throttle::Throttle;
 use crate::{Provider, certificate, device, operator};
 
@@ -78,57 +78,7 @@ pub struct Host {
     pub config: Config,
     pub dataplane: Dataplane,
     pub tenants: Vec<Arc<Tenant>>,
-}
-
-/// The backend's hold on its folder. Dropping it removes the sockets.
-pub struct Sockets {
-    paths: Vec<PathBuf>,
-    _lock: File,
-}
-
-impl Sockets {
-    fn claim(folder: &Path) -> Result<Self> {
-        let open = DirBuilder::new()
-            .recursive(true)
-            .mode(0o755)
-            .create(folder)
-            .and_then(|()| File::open(folder));
-        let lock = open.with_context(|| {
-            format!(
-                "cannot use {}: set `runtime_dir` to a folder that this user can write",
-                folder.display()
-            )
-        })?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => bail!(
-                "another backend is using {}: stop it, or set another `runtime_dir`",
-                folder.display()
-            ),
-            locked => locked?,
-        }
-        Ok(Self {
-            paths: Vec::new(),
-            _lock: lock,
-        })
-    }
-
-    /// With the lock held, any socket that is already there is stale.
-    fn listen(&mut self, path: PathBuf) -> Result<UnixListener> {
-        if fs::symlink_metadata(&path).is_ok_and(|old| old.file_type().is_socket()) {
-            fs::remove_file(&path)?;
-        }
-        let listener = UnixListener::bind(&path)
-            .with_context(|| format!("cannot listen on {}", path.display()))?;
-        fs::set_permissions(&path, Permissions::from_mode(0o600))?;
-        self.paths.push(path);
-        Ok(listener)
-    }
-}
-
-impl Drop for Sockets {
-    fn drop(&mut self) {
-        self.paths.iter().for_each(|path| _ = fs::remove_file(path));
-    }
+    compiler: Arc<Compiler>,
 }
 
 fn settings(config: &Config, keys: Option<&Keys>) -> Settings {
@@ -170,7 +120,11 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<thread::Thr
 
 impl Host {
     /// The threads run until the process ends. Once a socket exists, it is served.
-    pub fn start(config: Config, provider: Provider) -> Result<(Arc<Self>, Sockets)> {
+    pub fn start(
+        config: Config,
+        provider: Provider,
+        endpoints: Endpoints,
+    ) -> Result<(Arc<Self>, Sockets)> {
         certificate::public_keys(
             &[
                 &config.admission.trusted_keys[..],
@@ -190,7 +144,13 @@ impl Host {
             host.iter().for_each(|host| host.watch_tenants())
         })?;
         let dataplane = Dataplane::start(&settings(&config, keys.as_deref()), &watcher)?;
-        let compiler = Compiler::new(provider, config.admission.clone());
+        let compiler = Compiler::new(provider, &config).with_context(|| {
+            format!(
+                "cannot keep compiled code in {}: set `runtime_dir` to a folder that this user \
+                 can write",
+                config.runtime_dir.display()
+            )
+        })?;
         let tenant = |(index, tenant): (usize, &config::Tenant)| Tenant {
             index,
             config: tenant.clone(),
@@ -214,14 +174,12 @@ impl Host {
             config,
             dataplane,
             tenants,
+            compiler,
         });
         started.send(host.clone())?;
 
         device::catch_bus_errors()?;
-        for tenant in host.tenants.iter().cloned() {
-            let listener = sockets.listen(host.config.socket_of(&tenant.config))?;
-            spawn("weft-listener", move || device::serve(&tenant, listener))?;
-        }
+        host.serve_tenants(&mut sockets, endpoints)?;
         if let Some(folder) = host.config.admission.registry.clone() {
             let host = host.clone();
             spawn("weft-registry", move || {
@@ -229,11 +187,46 @@ impl Host {
             })?;
         }
         let (listener, served) = (
-            sockets.listen(operator::socket(&host.config.runtime_dir))?,
+            sockets.listen(
+                operator::socket(&host.config.runtime_dir),
+                &Access::default(),
+            )?,
             host.clone(),
         );
         spawn("weft-operator", move || operator::serve(&served, &listener))?;
         Ok((host, sockets))
+    }
+
+    fn serve_tenants(&self, sockets: &mut Sockets, mut endpoints: Endpoints) -> Result<()> {
+        let is_alone = self.tenants.len() == 1;
+        for tenant in &self.tenants {
+            let usual = || Endpoint::Path(self.config.socket_of(&tenant.config));
+            let server = device::Server::new(tenant.clone())?;
+            let listener = match endpoints.remove(&tenant.index).unwrap_or_else(usual) {
+                Endpoint::Path(path) => {
+                    sockets.listen(path, &self.config.access_of(&tenant.config))?
+                }
+                Endpoint::Listener(listener) => listener,
+                Endpoint::Stream(stream) => {
+                    spawn("weft-vhost", move || {
+                        server.converse(stream);
+                        // Nobody is left to serve.
+                        if is_alone {
+                            let _ = kill(Pid::this(), Signal::SIGTERM);
+                        }
+                    })?;
+                    continue;
+                }
+            };
+            spawn("weft-vhost", move || server.listen(&listener))?;
+        }
+        Ok(())
+    }
+
+    /// Readies the backend for the end of the process.
+    pub fn stop(&self) {
+        self.compiler.suspects.close();
+        self.dataplane.stop();
     }
 
     fn watch_tenants(&self) {

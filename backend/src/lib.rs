@@ -24,9 +24,13 @@ mod commands;
 mod compiler;
 mod config;
 mod device;
+mod doctor;
+mod endpoint;
 mod host;
+mod hypervisor;
 mod operator;
 mod registry;
+mod sockets;
 mod throttle;
 mod values;
 

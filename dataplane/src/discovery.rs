@@ -72,6 +72,16 @@ impl Message {
         }
     }
 
+    /// Says that this question's target is at `mac`.
+    pub fn answer(&self, mac: Mac) -> Self {
+        Self {
+            is_question: false,
+            sender: self.target,
+            sender_mac: mac,
+            target: self.sender,
+        }
+    }
+
     #[inline]
     pub fn read(frame: &Frame) -> Option<Self> {
         match frame.is(Frame::IPV4 | Frame::IPV6) {

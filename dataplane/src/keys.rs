@@ -43,6 +43,13 @@ impl Keys {
         // SAFETY: the caller's promise.
         unsafe { protect(start, length, self.outside) }
     }
+
+    /// # Safety
+    /// The range is one readable and writable mapping, which only this tenant's lanes need.
+    pub unsafe fn show_to(&self, tenant: usize, start: *mut u8, length: usize) -> io::Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { protect(start, length, self.of_tenant(tenant)) }
+    }
 }
 
 /// # Safety

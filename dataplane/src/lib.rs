@@ -6,12 +6,14 @@
 
 mod bell;
 mod claims;
+mod dhcp;
 mod discovery;
 mod dpdk;
 mod fabric;
 mod health;
 mod keys;
 mod lane;
+mod nic;
 mod pool;
 mod program;
 mod settings;
@@ -32,8 +34,10 @@ use weft_runtime::Outbox;
 
 pub use crate::bell::Ringer;
 pub use crate::claims::Claims;
+pub use crate::dhcp::Lease;
 pub use crate::keys::{Keys, Rights};
 pub use crate::lane::guest::Bells;
+pub use crate::nic::{GuestRam, NicSetup, RingSetup};
 pub use crate::program::{Code, Memory};
 pub use crate::settings::{PortSettings, Settings, TenantSettings};
 pub use crate::tenant::{Side, Tenant};
@@ -83,6 +87,8 @@ impl Dataplane {
                 .map(|lane| (remotes[lane.worker].clone(), lane.index))
                 .collect();
             dataplane.tenants.push(Tenant {
+                member: dataplane.tenants.len(),
+                guest_mac: Arc::default(),
                 lanes,
                 health,
                 clock: clock.clone(),

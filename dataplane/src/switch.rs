@@ -1,4 +1,7 @@
-//! Says which tenant has an address, and where its lanes are. It never changes.
+//! Says which tenant has an address, and where its lanes are.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
 use weft_abi::Address;
@@ -17,6 +20,8 @@ pub struct LaneId {
 pub struct Member {
     pub mac: [u8; 6],
     pub lanes: Vec<LaneId>,
+    /// How many of the lanes take packets. None does while nothing runs for the tenant here.
+    serving: AtomicUsize,
 }
 
 #[derive(Debug)]
@@ -36,6 +41,7 @@ impl Switch {
         let member = |tenant: &TenantSettings| Member {
             mac: tenant.mac,
             lanes: places.by_ref().take(tenant.lanes).collect(),
+            serving: AtomicUsize::new(0),
         };
         let owners = tenants.iter().enumerate().flat_map(|(index, tenant)| {
             tenant
@@ -61,15 +67,22 @@ impl Switch {
 }
 
 impl Member {
+    pub fn set_serving(&self, lanes: usize) {
+        self.serving.store(lanes.min(self.lanes.len()), Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn is_away(&self) -> bool {
+        self.serving.load(Relaxed) == 0
+    }
+
     #[inline(always)]
     pub fn lane_for(&self, frame: &Frame) -> LaneId {
         match self.lanes[..] {
             [only] => only,
             _ => {
-                self.lanes[frame
-                    .flow()
-                    .map_or(0, |(_, flow)| flow.lane(self.lanes.len() as u32))
-                    as usize]
+                let serving = self.serving.load(Relaxed) as u32;
+                self.lanes[frame.flow().map_or(0, |(_, flow)| flow.lane(serving)) as usize]
             }
         }
     }

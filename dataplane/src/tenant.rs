@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use weft_abi::Counters;
@@ -14,6 +15,7 @@ use crate::claims::Claims;
 use crate::health::Health;
 use crate::lane::LaneState;
 use crate::lane::guest::{Bells, Guest, Programs};
+use crate::nic::{GuestMac, Nic, NicSetup};
 use crate::program::{Attached, Code, Memory};
 use crate::worker::{Clock, Remote};
 
@@ -29,10 +31,13 @@ pub enum Side {
 
 #[derive(Clone)]
 pub struct Tenant {
+    /// Its place in the switch.
+    pub(crate) member: usize,
     /// Each lane's worker, and its place there.
     pub(crate) lanes: Vec<(Remote, usize)>,
     pub(crate) health: Arc<Health>,
     pub(crate) clock: Clock,
+    pub(crate) guest_mac: Arc<GuestMac>,
 }
 
 fn programs(state: &mut LaneState, side: Side) -> &mut Programs {
@@ -49,11 +54,15 @@ impl Tenant {
         job: impl FnOnce(&mut LaneState) -> T + Send + 'static,
     ) -> Option<T> {
         let &(ref remote, index) = self.lanes.get(lane)?;
+        let member = self.member;
         remote.call(move |worker| {
             let state = &mut worker.lanes[index];
             state.open_arena();
             let result = job(state);
             state.recount();
+            if lane == 0 {
+                worker.switch.members[member].set_serving(state.serving());
+            }
             result
         })
     }
@@ -79,15 +88,34 @@ impl Tenant {
     /// Forgets all that the guest has set up, and starts again with `arena`. The workers do not
     /// touch the old arena again, nor the new one before [`Tenant::start`].
     pub fn reset(&self, arena: Option<&Memory>) {
+        self.replace_guest(|_| Guest {
+            arena: arena.cloned(),
+            ..Guest::default()
+        });
+    }
+
+    /// Has the workers serve these rings of a virtio-net device, in the place of any others. Rings
+    /// that were served before lose no frame.
+    pub fn set_nic(&self, setup: &NicSetup) {
+        self.replace_guest(|lane| Guest {
+            nic: Some(Nic::new(setup, (lane, self.lanes.len()), &self.guest_mac)),
+            ..Guest::default()
+        });
+    }
+
+    fn replace_guest(&self, next: impl Fn(usize) -> Guest) {
         for (lane, (remote, _)) in self.lanes.iter().enumerate() {
-            let next = Guest {
-                arena: arena.cloned(),
-                ..Guest::default()
-            };
-            let old = self.on(lane, |state| state.guest.replace(next, &mut state.lane));
-            old.and_then(|old| old.bells)
-                .into_iter()
-                .for_each(|bells| remote.alarm.ignore(&bells.kick));
+            let (next, alarm) = (next(lane), remote.alarm.clone());
+            self.on(lane, move |state| {
+                let old = state.guest.replace(next, &mut state.lane);
+                old.kicks().for_each(|kick| alarm.ignore(kick));
+                if let Some(nic) = &mut state.guest.nic {
+                    nic.resume();
+                    nic.kicks().for_each(|kick| _ = alarm.listen(kick));
+                    state.network.must_announce |= lane == 0 && old.nic.is_none();
+                }
+                old
+            });
         }
     }
 
@@ -106,22 +134,28 @@ impl Tenant {
             .fold(clock, u64::max)
             .clamp(1, MAX_CLOCK) as i64
             - now as i64;
-        let bells = Arc::new(bells);
+        let (kick, call) = (Arc::new(bells.kick), bells.call.map(Arc::new));
         let listening = self
             .lanes
             .iter()
-            .try_for_each(|(remote, _)| remote.alarm.listen(&bells.kick));
+            .try_for_each(|(remote, _)| remote.alarm.listen(&kick));
         if listening.is_err() {
             self.lanes
                 .iter()
-                .for_each(|(remote, _)| remote.alarm.ignore(&bells.kick));
+                .for_each(|(remote, _)| remote.alarm.ignore(&kick));
             return listening;
         }
         self.on_each(move |state| {
-            (state.guest.bells, state.guest.clock_offset) = (Some(bells), offset);
+            (state.guest.kick, state.guest.call) = (Some(kick), call);
+            state.guest.clock_offset = offset;
             state.network.must_announce = state.lane.index == 0;
         });
         Ok(())
+    }
+
+    /// Changes the eventfd that wakes the guest, as a hypervisor does when it masks an interrupt.
+    pub fn set_call(&self, call: Option<Arc<OwnedFd>>) {
+        self.on_each(move |state| std::mem::replace(&mut state.guest.call, call));
     }
 
     /// Puts code in a slot, in the place of what was there, with no packet lost or reordered.

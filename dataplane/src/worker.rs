@@ -10,8 +10,8 @@ use weft_abi::Counter;
 
 use crate::bell::Ringer;
 use crate::fabric::{Fabric, Port};
+use crate::lane::LaneState;
 use crate::lane::network::Link;
-use crate::lane::{LaneState, guest};
 use crate::sleep::Alarm;
 use crate::switch::Switch;
 
@@ -172,14 +172,9 @@ impl Worker {
 
     fn announce(&mut self, asleep: bool) {
         self.alarm.set_asleep(asleep);
-        for state in self
-            .lanes
+        self.lanes
             .iter()
-            .filter(|state| state.guest.bells.is_some())
-        {
-            state.open_arena();
-            guest::set_host_sleeps(&state.lane, asleep);
-        }
+            .for_each(|state| state.set_host_sleeps(asleep));
     }
 
     /// Returns true if work turned up instead.

@@ -42,6 +42,9 @@ static int weft_release(struct inode *inode, struct file *file)
         weft->arena = NULL;
         clear_page(weft->status);
         WRITE_ONCE(weft->owner, NULL);
+        /* Some hypervisors follow a restart of the backend only while the device runs. */
+        if (weft->virtio)
+            weft_start(weft);
     }
     mutex_unlock(&weft->lock);
     weft_put(weft);

@@ -8,7 +8,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
-use weft_abi::control::{Claim, Hello, INBOUND, OUTBOUND, Operation, QueueSetup, Welcome};
+use weft_abi::control::{
+    Claim, Hello, INBOUND, OUTBOUND, Operation, QueueSetup, RAW_SLOT, Welcome,
+};
 use weft_abi::queue::{self, RAW_QUEUE};
 use weft_abi::{Counter, Counters, DEVICE_VERSION, MAX_SLOTS, Plain};
 
@@ -251,6 +253,19 @@ impl Device {
         self.open(
             OUTBOUND,
             program.0,
+            0..=queue::MAX_QUEUES as u32 - 1,
+            capacity,
+            Sender::new,
+        )
+    }
+
+    /// Opens an outbound queue for Ethernet frames with finished checksums. IP packets from the
+    /// tenant's addresses are routed like a handler's. ARP and neighbour discovery are answered on
+    /// the raw receiver.
+    pub fn open_raw_sender(&mut self, capacity: u32) -> Result<Sender> {
+        self.open(
+            OUTBOUND,
+            RAW_SLOT as usize,
             0..=queue::MAX_QUEUES as u32 - 1,
             capacity,
             Sender::new,

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
-use weft_abi::control::{CONTROL_RING, EVENT_RING, Header, MAX_REPLY, MAX_REQUEST, RING_SIZE};
+use weft_abi::control::{CONTROL_RING, EVENT_RING, Header, MAX_REPLY, MAX_REQUEST};
 use weft_abi::{Plain, layout};
 use weft_runtime::Shared;
 
@@ -12,6 +12,8 @@ use crate::transport::Channel;
 
 /// One hugepage, so that all of it is physically contiguous.
 pub const SIZE: usize = 2 << 20;
+/// The size of each ring. The GPIO device of QEMU 9 and later allows no more.
+pub const ENTRIES: u16 = 64;
 const PAGE: usize = 4096;
 const EVENTS_AT: usize = 6 * PAGE;
 const EVENTS: u16 = 16;
@@ -91,7 +93,7 @@ impl Virtqueues {
     fn offer(&mut self, memory: Shared<'_>, ring: usize, head: u16) {
         let available = parts(ring)[1];
         memory.write(
-            available + 4 + 2 * usize::from(self.offered[ring] % RING_SIZE),
+            available + 4 + 2 * usize::from(self.offered[ring] % ENTRIES),
             &head,
         );
         self.offered[ring] = self.offered[ring].wrapping_add(1);
@@ -106,7 +108,7 @@ impl Virtqueues {
     fn take(&mut self, memory: Shared<'_>, ring: usize) -> Option<u16> {
         let used = parts(ring)[2];
         ((memory.word32(used)?.load(SeqCst) >> 16) as u16 != self.taken[ring]).then_some(())?;
-        let head: u32 = memory.read(used + 4 + 8 * usize::from(self.taken[ring] % RING_SIZE))?;
+        let head: u32 = memory.read(used + 4 + 8 * usize::from(self.taken[ring] % ENTRIES))?;
         self.taken[ring] = self.taken[ring].wrapping_add(1);
         Some(head as u16)
     }

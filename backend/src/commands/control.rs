@@ -188,6 +188,12 @@ fn print_status(status: &Value, out: &mut impl Write) -> Result<()> {
             text(tenant, "name"),
             counters(tenant)
         )?;
+        for digest in items(&tenant["quarantined_programs"]).filter_map(Value::as_str) {
+            writeln!(
+                out,
+                "  program {digest:.16} is quarantined: a backend died while compiling it"
+            )?;
+        }
         items(&tenant["programs"])
             .try_for_each(|program| writeln!(out, "  {}", describe(program)))?;
     }

@@ -1,9 +1,12 @@
 //! The command line.
 
+mod attach;
 mod capture;
 mod certify;
 mod check;
 mod control;
+mod launch;
+mod manual;
 mod replay;
 mod serve;
 
@@ -12,25 +15,43 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{Args, Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::Provider;
 use crate::certificate::{self, Certified};
 use crate::compiler::child;
 use crate::compiler::job::Job;
+use crate::config::{self, Config};
 
 /// One network stack per host, shared by its VMs and programmable by their tenants.
 #[derive(Parser)]
-#[command(name = "weft", version)]
+#[command(name = "weft", version, arg_required_else_help = true)]
+#[command(args_conflicts_with_subcommands = true)]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: Option<Command>,
+    #[command(
+        flatten,
+        next_help_heading = "Without a command, as a vhost-user backend program"
+    )]
+    serve: serve::Serve,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Run the backend in the foreground
     Serve(serve::Serve),
+    /// Start the backend in the background unless it runs, and then run a hypervisor
+    Launch(launch::Launch),
+    /// Check the host and a config, and say how to fix what is wrong
+    Doctor {
+        /// The config [default: /etc/weft/weft.toml, if it exists]
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
+    #[command(flatten)]
+    Attach(attach::Command),
     /// Admit or refuse an object, offline, with the default limits
     Check(Object),
     /// Run an XDP program over a capture
@@ -41,6 +62,28 @@ enum Command {
     Certify(certify::Command),
     #[command(name = child::SUBCOMMAND, hide = true)]
     Child,
+    #[command(hide = true)]
+    WriteManual { share: PathBuf },
+}
+
+#[derive(Args)]
+struct ConfigFile {
+    /// The config, in TOML
+    #[arg(long, value_name = "FILE", default_value = config::DEFAULT_FILE)]
+    config: PathBuf,
+}
+
+impl ConfigFile {
+    fn read(&self) -> Result<Config> {
+        if self.config == Path::new(config::DEFAULT_FILE) && !self.config.exists() {
+            let message = format!(
+                "there is no {}: write one, or name a config with --config\n",
+                config::DEFAULT_FILE
+            );
+            clap::Error::raw(ErrorKind::MissingRequiredArgument, message).exit();
+        }
+        Config::read(&self.config)
+    }
 }
 
 #[derive(Args)]
@@ -79,8 +122,13 @@ fn read_program(path: &Path) -> Result<Vec<u8>> {
 /// The whole `weft` program. The exit status is 1 if it refused or failed, and 2 on wrong usage.
 pub fn main(provider: Provider) -> ExitCode {
     let out = &mut io::stdout();
-    let outcome = match Cli::parse().command {
+    let cli = Cli::parse();
+    let outcome = match cli.command.unwrap_or(Command::Serve(cli.serve)) {
         Command::Serve(serve) => serve.run(provider, out),
+        Command::Launch(launch) => launch.run(),
+        Command::Doctor { config } => crate::doctor::run(config.as_deref(), out),
+        Command::Attach(command) => command.run(out),
+        Command::WriteManual { share } => manual::write(Cli::command(), &share),
         Command::Check(object) => check::run(&object, &provider, out),
         Command::Replay(replay) => replay.run(&provider, out),
         Command::Control(command) => command.run(out),

@@ -1,15 +1,18 @@
 //! `weft serve`.
 
 use std::io::Write;
+use std::os::fd::RawFd;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::Args;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 
+use super::ConfigFile;
 use crate::Provider;
 use crate::config::Config;
+use crate::endpoint::{self, Endpoint, Endpoints};
 use crate::host::Host;
 
 /// The libraries' own lines are off: a guest can cause them at any rate.
@@ -17,17 +20,48 @@ const LOG: &str = "off,weft_backend=info";
 
 #[derive(Args)]
 pub struct Serve {
-    /// The config, in TOML
-    #[arg(long, value_name = "FILE")]
-    config: PathBuf,
+    #[command(flatten)]
+    config: ConfigFile,
     /// Check the config and print it as understood; open nothing
     #[arg(long)]
     dry_run: bool,
+    /// Serve a tenant on this socket instead of its usual one
+    #[arg(long, value_name = "PATH", group = "endpoint")]
+    socket_path: Option<PathBuf>,
+    /// Serve a tenant on this open socket, listening or connected
+    #[arg(long, value_name = "NUMBER", group = "endpoint")]
+    #[arg(value_parser = clap::value_parser!(RawFd).range(0..))]
+    fd: Option<RawFd>,
+    /// The tenant that --socket-path or --fd is for, if there are several
+    #[arg(long, value_name = "NAME", requires = "endpoint")]
+    tenant: Option<String>,
+    /// Describe this vhost-user backend in JSON, and do nothing else
+    #[arg(long)]
+    print_capabilities: bool,
 }
 
 impl Serve {
+    fn endpoints(&self, config: &Config) -> Result<Endpoints> {
+        let endpoint = match (&self.socket_path, self.fd) {
+            (Some(path), _) => Endpoint::Path(path.clone()),
+            (_, Some(number)) => Endpoint::inherit(number)?,
+            _ => return endpoint::activated(config),
+        };
+        let index = match (&self.tenant, config.tenants.len()) {
+            (Some(name), _) => config.find(name)?,
+            (None, 1) => 0,
+            (None, count) => {
+                bail!("the config has {count} tenants: say whose socket it is, with --tenant")
+            }
+        };
+        Ok([(index, endpoint)].into())
+    }
+
     pub fn run(&self, provider: Provider, out: &mut impl Write) -> Result<()> {
-        let config = Config::read(&self.config)?;
+        if self.print_capabilities {
+            return Ok(writeln!(out, r#"{{"type": "net", "features": []}}"#)?);
+        }
+        let config = self.config.read()?;
         if self.dry_run {
             return Ok(out.write_all(toml::to_string(&config)?.as_bytes())?);
         }
@@ -39,7 +73,8 @@ impl Serve {
         // Every thread inherits this, so the signals come to the `wait` below.
         let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
         signals.thread_block()?;
-        let (host, _sockets) = Host::start(config, provider)?;
+        let endpoints = self.endpoints(&config)?;
+        let (host, sockets) = Host::start(config, provider, endpoints)?;
         let config = &host.config;
         log::info!(
             "serving tenants: {}, workers: {}, sockets: {}",
@@ -47,8 +82,14 @@ impl Serve {
             config.worker_count(),
             config.runtime_dir.display()
         );
+        let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
         log::info!("stopping on {}", signals.wait()?);
-        host.dataplane.stop();
-        Ok(())
+        host.stop();
+        drop(sockets);
+        // SAFETY: the call does not return. LLVM's destructors must not run under a compilation.
+        #[allow(unsafe_code)]
+        unsafe {
+            libc::_exit(0)
+        }
     }
 }

@@ -1,28 +1,32 @@
 //! Turns what a tenant uploads into code that workers can run, and caches it by digest.
 #![allow(unsafe_code)]
 
+mod cache;
 pub mod child;
 pub mod job;
+mod store;
+mod suspects;
 mod turns;
 
+use std::io;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
+use weft_abi::MAX_SLOTS;
 use weft_admission::{Proof, Refusal, Summary};
 use weft_dataplane::Code;
 use weft_jit::{Image, Options, Tier};
 
+use self::cache::{Cache, KEPT, KEPT_FOR_REGISTRY};
 use self::job::{Job, Product, broken};
+use self::store::{Entry, Store};
+use self::suspects::{Attempt, Suspects};
 use self::turns::Turns;
 use crate::certificate::{self, Certified};
-use crate::config::{Admission, Tenant, Unproven};
+use crate::config::{Admission, Config, Tenant, Unproven};
 use crate::registry::Registry;
 use crate::{Provider, lock};
 
-/// How many images are kept for each tenant that is not running them.
-const KEPT: usize = 8;
-/// And how many for the registry.
-const KEPT_FOR_REGISTRY: usize = 256;
 const NICENESS: i32 = 10;
 /// LLVM and Prevail recurse.
 const STACK: usize = 64 << 20;
@@ -40,7 +44,7 @@ pub enum Source<'a> {
     Named(&'a str),
 }
 
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct Key {
     digest: [u8; 32],
     function: Option<String>,
@@ -48,11 +52,36 @@ struct Key {
     options: Options,
 }
 
+impl Key {
+    /// One program can have a confined image, and a proven one for tenants with a higher limit.
+    fn describe(&self, is_confined: bool) -> String {
+        format!("{self:?} {is_confined}")
+    }
+}
+
+/// One asker's wish for one image.
+#[derive(Clone)]
+struct Order {
+    asker: Asker,
+    tenant: String,
+    key: Key,
+    job: Job,
+}
+
+impl Order {
+    fn allows(&self, summary: &Summary) -> bool {
+        summary
+            .cost
+            .map_or(self.job.confine, |cost| cost <= self.job.max_cost)
+    }
+}
+
 pub struct Built {
     pub summary: Summary,
     pub code: Arc<Code>,
     key: Key,
     first_tier: Tier,
+    file: Arc<Entry>,
 }
 
 impl Built {
@@ -76,18 +105,26 @@ pub struct Compiler {
     provider: Provider,
     admission: Admission,
     turns: Arc<Turns>,
-    /// The most recently used last.
-    cache: Mutex<Vec<(Asker, Arc<Built>)>>,
+    cache: Cache,
+    store: Arc<Store>,
+    /// Held while an image comes from the store, so that its users share one copy.
+    loading: Mutex<()>,
+    pub suspects: Suspects,
 }
 
 impl Compiler {
-    pub fn new(provider: Provider, admission: Admission) -> Arc<Self> {
-        Arc::new(Self {
+    pub fn new(provider: Provider, config: &Config) -> io::Result<Arc<Self>> {
+        // A slot on either side holds up to two programs.
+        let most = (config.tenants.len() + 1) * (KEPT + 4 * MAX_SLOTS) + KEPT_FOR_REGISTRY;
+        Ok(Arc::new(Self {
             provider,
-            admission,
+            admission: config.admission.clone(),
             turns: Arc::default(),
-            cache: Mutex::default(),
-        })
+            cache: Cache::default(),
+            store: Store::open(&config.runtime_dir.join("images"), most)?,
+            loading: Mutex::default(),
+            suspects: Suspects::open(&config.runtime_dir)?,
+        }))
     }
 
     /// Admits and compiles a program under `tenant`'s limits.
@@ -98,50 +135,62 @@ impl Compiler {
         source: Source<'_>,
         function: Option<String>,
     ) -> Result<(Arc<Built>, Times), Refusal> {
-        let job = self.job(tenant, source, function)?;
+        let mut job = self.job(tenant, source, function)?;
         let key = Key {
             digest: weft_admission::digest(&job.object),
             function: job.function.clone(),
             proof: job.proof,
             options: job.options,
         };
-        let job = Job {
-            options: Options {
-                tier: Tier::Quick,
-                ..job.options
-            },
-            ..job
+        job.options.tier = Tier::Quick;
+        let tenant = tenant.name.clone();
+        let order = Order {
+            asker,
+            tenant,
+            key,
+            job,
         };
-        if let Some(built) = self.cached(asker, &key, &job) {
+        if let Some(built) = self.cached(&order).or_else(|| self.stored(&order)) {
             return Ok((built, Times::default()));
         }
-        let turn = self.turns.wait(match asker {
-            Asker::Guest(tenant) => tenant,
-            Asker::Operator => usize::MAX,
-            Asker::Registry => usize::MAX - 1,
-        });
-        if let Some(built) = self.cached(asker, &key, &job) {
-            return Ok((built, Times::default()));
-        }
-        let (this, (reply, outcome)) = (self.clone(), mpsc::channel());
-        let work = move || {
-            let _turn = turn;
-            // SAFETY: the call takes numbers. On Linux it affects this thread alone.
-            unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS) };
-            let outcome = this.first_image(asker, key, &job);
+        let (reply, outcome) = mpsc::channel();
+        self.in_turn(order, move |this, order| {
+            let cached = this.cached(order).map(|built| (built, Times::default()));
+            let is_new = cached.is_none();
+            let outcome = cached.map_or_else(|| this.first_image(order), Ok);
             let _ = reply.send(outcome.clone());
-            if let Some((built, _)) = outcome.ok().filter(|(built, _)| !built.is_optimised()) {
-                this.optimise(&built, job);
+            if let (Ok((built, _)), true) = (outcome, is_new) {
+                this.optimise(&built, order);
             }
-        };
-        std::thread::Builder::new()
-            .name("weft-compiler".into())
-            .stack_size(STACK)
-            .spawn(work)
-            .map_err(broken)?;
+        })?;
         outcome
             .recv()
             .unwrap_or_else(|_| Err(broken("the compiler's thread stopped")))
+    }
+
+    /// Does `work` on a thread of low priority, when it is the asker's turn.
+    fn in_turn(
+        self: &Arc<Self>,
+        order: Order,
+        work: impl FnOnce(&Self, &Order) + Send + 'static,
+    ) -> Result<(), Refusal> {
+        let this = self.clone();
+        let run = move || {
+            let _turn = this.turns.wait(match order.asker {
+                Asker::Guest(tenant) => tenant,
+                Asker::Operator => usize::MAX,
+                Asker::Registry => usize::MAX - 1,
+            });
+            // SAFETY: the call takes numbers. On Linux it affects this thread alone.
+            unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS) };
+            work(&this, &order);
+        };
+        let thread = std::thread::Builder::new().name("weft-compiler".into());
+        thread
+            .stack_size(STACK)
+            .spawn(run)
+            .map(drop)
+            .map_err(broken)
     }
 
     fn job(
@@ -196,110 +245,111 @@ impl Compiler {
         })
     }
 
-    fn cached(&self, asker: Asker, key: &Key, job: &Job) -> Option<Arc<Built>> {
-        let is_allowed = |built: &Built| {
-            built
-                .summary
-                .cost
-                .map_or(job.confine, |cost| cost <= job.max_cost)
-        };
-        let built = lock(&self.cache)
-            .iter()
-            .find(|(_, built)| built.key == *key && is_allowed(built))?
-            .1
-            .clone();
-        self.remember(asker, &built);
+    fn cached(&self, order: &Order) -> Option<Arc<Built>> {
+        let suits = |built: &Built| built.key == order.key && order.allows(&built.summary);
+        self.cache.find(order.asker, suits)
+    }
+
+    /// An image that is on disk, as after a restart.
+    fn stored(self: &Arc<Self>, order: &Order) -> Option<Arc<Built>> {
+        let _loading = lock(&self.loading);
+        if let Some(built) = self.cached(order) {
+            return Some(built);
+        }
+        let product = [false, true]
+            .into_iter()
+            .filter_map(|is_confined| self.store.read(&order.key.describe(is_confined)))
+            .find(|product| order.allows(&product.summary))?;
+        let built = self.adopt(order, &product).ok()?;
+        if !built.is_optimised() && Arc::strong_count(&built.file) == 1 {
+            let quick = built.clone();
+            let _ = self.in_turn(order.clone(), move |this, order| {
+                this.optimise(&quick, order)
+            });
+        }
         Some(built)
     }
 
-    fn remember(&self, asker: Asker, built: &Arc<Built>) {
-        let mut cache = lock(&self.cache);
-        cache.retain(|(owner, other)| *owner != asker || !Arc::ptr_eq(other, built));
-        cache.push((asker, built.clone()));
-        let own: Vec<_> = (0..cache.len())
-            .filter(|&index| cache[index].0 == asker)
-            .collect();
-        if own.len()
-            > if asker == Asker::Registry {
-                KEPT_FOR_REGISTRY
-            } else {
-                KEPT
-            }
-        {
-            cache.remove(own[0]);
+    fn produce(&self, order: &Order, job: &Job, is_optimising: bool) -> Result<Product, Refusal> {
+        let attempt = Attempt::new(&order.key.digest, &order.tenant, is_optimising);
+        let is_trusted = !self.suspects.check(&attempt)? && !self.admission.sandbox;
+        // Without a note on disk, a crash would go unremembered.
+        match is_trusted.then(|| self.suspects.note(&attempt)) {
+            Some(Ok(_note)) => job.run(&self.provider),
+            _ => child::run(job),
         }
     }
 
-    fn produce(&self, job: &Job) -> Result<(Arc<Image>, Product), Refusal> {
-        let product = if self.admission.sandbox {
-            child::run(job)
-        } else {
-            job.run(&self.provider)
-        }?;
-        // SAFETY: this build of Weft has just made the code and the summary together.
-        let image = unsafe {
-            Image::load(
-                &product.code,
-                product.summary.clone(),
-                &self.provider.extensions,
-            )
-        };
-        Ok((Arc::new(image.map_err(broken)?), product))
+    fn load(&self, product: &Product) -> Result<Arc<Image>, Refusal> {
+        let (summary, extensions) = (product.summary.clone(), &self.provider.extensions);
+        // SAFETY: this build of Weft made the code and the summary together.
+        let image = unsafe { Image::load(&product.code, summary, extensions) };
+        image.map(Arc::new).map_err(broken)
     }
 
-    fn first_image(
-        &self,
-        asker: Asker,
-        key: Key,
-        job: &Job,
-    ) -> Result<(Arc<Built>, Times), Refusal> {
-        let (
-            image,
-            Product {
-                summary,
-                tier,
-                verify_time,
-                compile_time,
-                ..
-            },
-        ) = self.produce(job)?;
+    fn adopt(&self, order: &Order, product: &Product) -> Result<Arc<Built>, Refusal> {
+        let (image, summary) = (self.load(product)?, product.summary.clone());
         let shapes = summary.maps.iter().map(|map| map.shape).collect();
         // SAFETY: the image owns its entry points, and the shapes are from its summary.
-        let code = Arc::new(unsafe {
-            Code::new(image.entry_points(), image, shapes, summary.is_function)
-        });
+        let code = unsafe { Code::new(image.entry_points(), image, shapes, summary.is_function) };
         let built = Arc::new(Built {
+            file: self.store.hold(&order.key.describe(summary.cost.is_none())),
             summary,
-            code,
-            key,
-            first_tier: tier,
+            code: Arc::new(code),
+            key: order.key.clone(),
+            first_tier: product.tier,
         });
-        self.remember(asker, &built);
-        Ok((built, [verify_time, compile_time]))
+        self.cache.remember(order.asker, &built);
+        Ok(built)
     }
 
-    fn optimise(&self, built: &Built, job: Job) {
+    fn first_image(&self, order: &Order) -> Result<(Arc<Built>, Times), Refusal> {
+        let product = self.produce(order, &order.job, false)?;
+        let built = self.adopt(order, &product)?;
+        keep(&built, &product);
+        Ok((built, [product.verify_time, product.compile_time]))
+    }
+
+    fn optimise(&self, built: &Built, order: &Order) {
+        if built.is_optimised() {
+            return;
+        }
         // Prevail has had its say.
-        let proof = if built.proof() == Proof::Confined {
-            Proof::Confined
-        } else {
-            Proof::Certified
+        let proof = match built.proof() {
+            Proof::Confined => Proof::Confined,
+            _ => Proof::Certified,
         };
-        match self.produce(&Job {
+        let job = Job {
             proof,
             confine: false,
             options: built.key.options,
-            ..job
-        }) {
-            // SAFETY: the image owns its entry points, and has the same maps.
-            Ok((image, product)) if product.summary == built.summary => unsafe {
-                built.code.improve(image.entry_points(), image)
-            },
-            _ => log::warn!(
+            ..order.job.clone()
+        };
+        let product = self.produce(order, &job, true).ok();
+        let product = product.filter(|product| product.summary == built.summary);
+        match product.and_then(|product| Some((self.load(&product).ok()?, product))) {
+            Some((image, product)) => {
+                keep(built, &product);
+                // SAFETY: the image owns its entry points, and has the same maps.
+                unsafe { built.code.improve(image.entry_points(), image) }
+            }
+            None => log::warn!(
                 "program {} stays in the quick tier",
                 hex::encode(&built.summary.digest[..8])
             ),
         }
+    }
+}
+
+fn keep(built: &Built, product: &Product) {
+    static WARNED: std::sync::Once = std::sync::Once::new();
+    if let Err(error) = built.file.write(product) {
+        WARNED.call_once(|| {
+            log::warn!(
+                "cannot cache an image ({error}), so a restart will be slow: make room in \
+                 `runtime_dir`"
+            )
+        });
     }
 }
 

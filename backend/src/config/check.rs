@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use weft_abi::{MAX_ADDRESSES, MAX_LANES};
 use weft_dataplane::MAX_ARENA;
 
-use super::{Config, Port, Tenant};
+use super::{Config, DeviceKind, Port, Tenant};
 
 /// The most bytes in the path of a Unix socket.
 const MAX_PATH: usize = 107;
@@ -192,6 +192,14 @@ fn check_tenant(config: &Config, tenant: &Tenant) -> Result<()> {
         tenant.lanes
     );
     within("lanes", tenant.lanes, 1..=MAX_LANES)?;
+    ensure!(
+        tenant.nameservers.is_empty() || tenant.device == DeviceKind::VirtioNet,
+        "`nameservers` are handed out by DHCP: set `device = \"virtio-net\"`, or leave them out"
+    );
+    ensure!(
+        tenant.nameservers.len() <= 8,
+        "`nameservers` lists more than 8: keep fewer"
+    );
     within("weight", tenant.weight, 1..=1000)?;
     within("max_cost", tenant.max_cost, 1..=100_000_000)?;
     within("max_arena_mib", tenant.max_arena_mib, 1..=MAX_ARENA >> 20)?;

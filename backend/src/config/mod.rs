@@ -1,16 +1,20 @@
 //! The config file. `docs/operating.md` describes each key.
 
+mod access;
 mod check;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize};
 
+pub use self::access::Access;
+use self::access::{Account, Mode};
 pub use self::check::is_name;
 
+pub const DEFAULT_FILE: &str = "/etc/weft/weft.toml";
 pub const DEFAULT_RUNTIME_DIR: &str = "/run/weft";
 const DEFAULT_MTU: u16 = 1500;
 
@@ -19,6 +23,9 @@ const DEFAULT_MTU: u16 = 1500;
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub runtime_dir: PathBuf,
+    socket_owner: Option<Account>,
+    socket_group: Option<Account>,
+    socket_mode: Option<Mode>,
     pub workers: Option<usize>,
     pub cores: Vec<usize>,
     pub spin_us: u32,
@@ -35,6 +42,9 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             runtime_dir: DEFAULT_RUNTIME_DIR.into(),
+            socket_owner: None,
+            socket_group: None,
+            socket_mode: None,
             workers: None,
             cores: Vec::new(),
             spin_us: 50,
@@ -77,6 +87,10 @@ pub struct Tenant {
     #[serde(default)]
     pub gateways: Vec<IpAddr>,
     pub mac: Option<String>,
+    #[serde(default)]
+    pub device: DeviceKind,
+    #[serde(default)]
+    pub nameservers: Vec<Ipv4Addr>,
     #[serde(default = "number::<_, 1>")]
     pub lanes: usize,
     #[serde(default = "number::<_, 1>")]
@@ -91,6 +105,18 @@ pub struct Tenant {
     pub unproven: Unproven,
     #[serde(default)]
     pub harden: bool,
+    socket_owner: Option<Account>,
+    socket_group: Option<Account>,
+    socket_mode: Option<Mode>,
+}
+
+/// What the tenant's guest is shown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum DeviceKind {
+    #[default]
+    Weft,
+    VirtioNet,
 }
 
 /// What becomes of a program that cannot be proven.
@@ -158,6 +184,23 @@ impl Config {
     pub fn mtu_of(&self, tenant: &Tenant) -> u16 {
         self.port_of(tenant)
             .map_or(DEFAULT_MTU, |port| self.ports[port].mtu)
+    }
+
+    /// The place of the tenant with this name.
+    pub fn find(&self, name: &str) -> Result<usize> {
+        let names = || self.tenants.iter().map(|tenant| tenant.name.as_str());
+        names().position(|other| other == name).with_context(|| {
+            let some: Vec<_> = names().take(8).collect();
+            format!("there is no tenant {name:?}: add a [[tenant]], or use one such as {some:?}")
+        })
+    }
+
+    pub fn access_of(&self, tenant: &Tenant) -> Access {
+        Access {
+            owner: tenant.socket_owner.clone().or(self.socket_owner.clone()),
+            group: tenant.socket_group.clone().or(self.socket_group.clone()),
+            mode: tenant.socket_mode.or(self.socket_mode),
+        }
     }
 
     pub fn socket_of(&self, tenant: &Tenant) -> PathBuf {

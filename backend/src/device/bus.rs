@@ -22,8 +22,9 @@ struct Entry {
     alarm: AtomicI32,
 }
 
-/// Enough for the most tenants, each with an arena, an old memory table and a new one.
-static TABLE: [Entry; 1024 * (2 * MAX_REGIONS + 2)] = [const {
+/// Enough for the most tenants, each with an arena and three memory tables, logs included: the old,
+/// the new, and that of a request which is being compiled.
+static TABLE: [Entry; 1024 * (3 * (MAX_REGIONS + 1) + 1)] = [const {
     Entry {
         start: AtomicUsize::new(0),
         end: AtomicUsize::new(0),

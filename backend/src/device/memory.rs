@@ -1,75 +1,173 @@
 //! A guest's memory, and the arena that it registers in it.
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
+use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
 
 use nix::sys::eventfd::EventFd;
 use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, fstatfs};
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vhost::vhost_user::message::VhostUserMemoryRegion;
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap};
 use weft_abi::control::{MAX_PIECES, Piece};
 use weft_abi::queue::LANE_PAGE;
-use weft_dataplane::{Memory, Part};
+use weft_dataplane::{GuestRam, Memory, Part};
 
 use super::bus::{MAX_REGIONS, Watch};
+use super::dirty::Log;
+use crate::config::DeviceKind;
 use crate::host::Tenant;
 
 const PAGE: u64 = 4096;
 /// All guests share one address space.
 const MAX_GUEST_MEMORY: u64 = 2 << 40;
+pub const NOT_IN_RAM: &str =
+    "the guest's memory is not in RAM: back it with a memfd, tmpfs or hugetlbfs";
 
-/// The hypervisor's memory table.
-pub struct Table {
-    _watches: Vec<Watch>,
-    pub memory: Arc<GuestMemoryMmap>,
+struct Region {
+    _watch: Watch,
+    pages: Arc<GuestRegionMmap>,
+    /// Where the hypervisor has it mapped, which is how it names the rings.
+    hypervisor_address: u64,
+    /// Otherwise a worker could wait for a disk, or for a file system that the tenant serves.
+    is_ram: bool,
     alarm: Arc<EventFd>,
+}
+
+/// The hypervisor's memory table. A change makes a new one.
+#[derive(Default)]
+pub struct Table {
+    regions: Vec<Arc<Region>>,
+    pub memory: GuestMemoryMmap,
+    /// Set while the guest migrates.
+    pub log: Option<Arc<Log>>,
 }
 
 pub struct Arena {
     pub memory: Memory,
-    pieces: Vec<Piece>,
+    pub pieces: Vec<Piece>,
     /// Each piece's device, inode and offset.
     origins: Vec<[u64; 3]>,
 }
 
-impl Table {
-    /// `alarm` is signalled on a bus error.
-    pub fn new(
-        memory: Arc<GuestMemoryMmap>,
+impl Region {
+    fn map(
+        place: &VhostUserMemoryRegion,
+        file: File,
         alarm: &Arc<EventFd>,
         tenant: &Tenant,
     ) -> io::Result<Self> {
-        if memory.num_regions() > MAX_REGIONS {
+        let is_ram = fstatfs(&file)
+            .is_ok_and(|facts| [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&facts.filesystem_type()));
+        let pages = place.mmap_region(file).map_err(io::Error::other)?;
+        let pages = GuestRegionMmap::new(pages, GuestAddress(place.guest_phys_addr))
+            .ok_or_else(|| io::Error::other("a memory region ends past the last address"))?;
+        let (start, length) = (pages.as_ptr(), pages.len() as usize);
+        // SAFETY: the region is one mapping. With Weft's device, workers use only the arena.
+        unsafe {
+            match (&tenant.keys, tenant.config.device) {
+                (Some(keys), DeviceKind::Weft) => keys.hide_from_workers(start, length)?,
+                (Some(keys), DeviceKind::VirtioNet) => keys.show_to(tenant.index, start, length)?,
+                (None, _) => {}
+            }
+        }
+        Ok(Self {
+            _watch: Watch::new(start.addr(), length, alarm),
+            pages: Arc::new(pages),
+            hypervisor_address: place.user_addr,
+            is_ram,
+            alarm: alarm.clone(),
+        })
+    }
+}
+
+impl Table {
+    /// `alarm` is signalled on a bus error.
+    pub fn map(
+        places: &[VhostUserMemoryRegion],
+        files: Vec<File>,
+        alarm: &Arc<EventFd>,
+        tenant: &Tenant,
+    ) -> io::Result<Self> {
+        if places.len() > MAX_REGIONS {
             return Err(io::Error::other(format!(
                 "the guest has more than {MAX_REGIONS} memory regions"
             )));
         }
-        if memory.iter().map(|region| region.len()).sum::<u64>() > MAX_GUEST_MEMORY {
+        let sizes = places.iter().map(|place| place.memory_size);
+        if sizes.fold(0, u64::saturating_add) > MAX_GUEST_MEMORY {
             return Err(io::Error::other("the guest has more than 2 TiB of memory"));
         }
-        let mut watches = Vec::new();
-        for region in memory.iter() {
-            watches.push(Watch::new(
-                region.as_ptr().addr(),
-                region.len() as usize,
-                alarm,
-            ));
-            if let Some(keys) = &tenant.keys {
-                // SAFETY: the region is one mapping, and workers reach the guest through its arena.
-                unsafe { keys.hide_from_workers(region.as_ptr(), region.len() as usize) }?;
-            }
-        }
+        let map = |(place, file)| Region::map(place, file, alarm, tenant).map(Arc::new);
+        let mut regions = places
+            .iter()
+            .zip(files)
+            .map(map)
+            .collect::<io::Result<Vec<_>>>()?;
+        regions.sort_by_key(|region| region.pages.start_addr());
+        let pages = regions.iter().map(|region| region.pages.clone()).collect();
         Ok(Self {
-            _watches: watches,
-            memory,
-            alarm: alarm.clone(),
+            memory: GuestMemoryMmap::from_arc_regions(pages).map_err(io::Error::other)?,
+            regions,
+            log: None,
         })
     }
 
+    pub fn with_log(&self, log: Option<Arc<Log>>) -> Self {
+        Self {
+            regions: self.regions.clone(),
+            memory: self.memory.clone(),
+            log,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.regions.is_empty()
+    }
+
+    /// The guest-physical address of one of the hypervisor's own.
+    pub fn translate(&self, address: u64) -> Option<u64> {
+        self.regions.iter().find_map(|region| {
+            let within = address.checked_sub(region.hypervisor_address)?;
+            (within < region.pages.len()).then(|| region.pages.start_addr().0 + within)
+        })
+    }
+
+    /// The index that follows the flags of an available or a used ring.
+    pub fn ring_index(&self, ring: u64) -> Option<u16> {
+        self.memory
+            .load(GuestAddress(ring.checked_add(2)?), Acquire)
+            .ok()
+    }
+
+    pub fn mark_dirty(&self, address: u64, length: u64) {
+        self.log.iter().for_each(|log| log.mark(address, length));
+    }
+
+    /// The regions that workers may touch.
+    pub fn ram(&self) -> GuestRam {
+        let share = |region: &Arc<Region>| {
+            let pages = &region.pages;
+            let start = NonNull::new(pages.as_ptr()).filter(|_| region.is_ram)?;
+            // SAFETY: the region owns the mapping, and nothing borrows guest memory.
+            let memory = unsafe { Memory::new(start, pages.len() as usize, region.clone()) };
+            Some((pages.start_addr().0, memory))
+        };
+        GuestRam(self.regions.iter().filter_map(share).collect())
+    }
+
+    fn region(&self, address: u64) -> Option<&Arc<Region>> {
+        let holds =
+            |region: &&Arc<Region>| region.pages.to_region_addr(GuestAddress(address)).is_some();
+        self.regions.iter().find(holds)
+    }
+
     fn locate(&self, piece: &Piece) -> Option<(Part<'_>, [u64; 3])> {
-        let region = self.memory.find_region(GuestAddress(piece.address))?;
+        let region = &self.region(piece.address)?.pages;
         let (within, file) = (piece.address - region.start_addr().0, region.file_offset()?);
         let (offset, facts) = (
             file.start().checked_add(within)?,
@@ -109,17 +207,11 @@ impl Table {
         };
         let (parts, origins): (Vec<_>, Vec<_>) =
             pieces.iter().map(locate).collect::<Result<_, _>>()?;
-        // A worker would wait for a disk, or for ever for a file system that the tenant serves.
-        let is_ram = |part: &Part<'_>| {
-            fstatfs(part.file).is_ok_and(|facts| {
-                [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&facts.filesystem_type())
-            })
-        };
-        if !parts.iter().all(is_ram) {
-            return Err(
-                "the guest's memory is not in RAM: back it with a memfd, tmpfs or hugetlbfs".into(),
-            );
-        }
+        let regions: Option<Vec<_>> = pieces
+            .iter()
+            .map(|piece| self.region(piece.address).filter(|region| region.is_ram))
+            .collect();
+        let alarm = &regions.ok_or(NOT_IN_RAM)?[0].alarm;
         let total = parts
             .iter()
             .fold(0_usize, |total, part| total.saturating_add(part.length));
@@ -133,9 +225,9 @@ impl Table {
                  higher `max_arena_mib`"
             ));
         }
-        let memory = tenant.window.map(&parts, |start, length| {
-            Watch::new(start, length, &self.alarm)
-        });
+        let memory = tenant
+            .window
+            .map(&parts, |start, length| Watch::new(start, length, alarm));
         let memory = memory.map_err(|error| {
             format!(
                 "the arena cannot be mapped ({error}): if the host backs this guest with \

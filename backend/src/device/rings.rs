@@ -1,13 +1,20 @@
 //! Takes requests from the two virtqueues, and puts replies and notices on them.
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::sync::atomic::Ordering::Acquire;
 
-use vhost_user_backend::{VringMutex, VringT};
-use virtio_queue::{DescriptorChain, QueueT};
-use vm_memory::GuestMemoryMmap;
-use weft_abi::control::{Header, MAX_REPLY, MAX_REQUEST, Operation, Status};
+use virtio_queue::{DescriptorChain, Error, Queue, QueueOwnedT, QueueT};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use weft_abi::control::{Header, MAX_REPLY, MAX_REQUEST, Operation, RING_SIZE, Status};
 use weft_abi::{DEVICE_VERSION, Plain};
+use weft_dataplane::RingSetup;
+
+use super::memory::Table;
+
+pub struct Ring {
+    pub setup: RingSetup,
+    queue: Queue,
+}
 
 /// Buffers that the driver has offered.
 pub struct Chain<'m> {
@@ -15,44 +22,77 @@ pub struct Chain<'m> {
     memory: &'m GuestMemoryMmap,
 }
 
-pub fn is_live(ring: &VringMutex) -> bool {
-    let state = ring.get_ref();
-    state.is_enabled() && state.get_queue().ready()
-}
-
-/// Goes on from the first request that has no reply. Cloud Hypervisor would skip those that were
-/// posted while no backend ran.
-pub fn resume(ring: &VringMutex, memory: &GuestMemoryMmap) {
-    let mut state = ring.get_mut();
-    let queue = state.get_queue_mut();
-    if let Ok(used) = queue.used_idx(memory, Acquire) {
-        queue.set_next_avail(used.0);
-        queue.set_next_used(used.0);
+impl Ring {
+    /// Goes on from the first request that has no reply. Cloud Hypervisor would skip those that
+    /// were posted while no backend ran.
+    pub fn resume(setup: &RingSetup, table: &Table) -> Option<Self> {
+        let (mut queue, used) = (Queue::new(RING_SIZE).ok()?, table.ring_index(setup.used)?);
+        let placed = queue
+            .try_set_size(setup.size)
+            .and(queue.try_set_desc_table_address(GuestAddress(setup.descriptors)))
+            .and(queue.try_set_avail_ring_address(GuestAddress(setup.available)))
+            .and(queue.try_set_used_ring_address(GuestAddress(setup.used)));
+        queue.set_next_avail(used);
+        queue.set_next_used(used);
+        queue.set_ready(true);
+        let setup = setup.clone();
+        placed.ok().map(|()| Self { setup, queue })
     }
-}
 
-/// True if the driver seems never to have offered anything.
-pub fn is_blank(ring: &VringMutex, memory: &GuestMemoryMmap) -> bool {
-    ring.get_ref()
-        .get_queue()
-        .avail_idx(memory, Acquire)
-        .is_ok_and(|index| index.0 == 0)
-}
+    /// True if the driver seems never to have offered anything.
+    pub fn is_blank(&self, table: &Table) -> bool {
+        let offered = self.queue.avail_idx(&table.memory, Acquire);
+        offered.is_ok_and(|index| index.0 == 0)
+    }
 
-impl<'m> Chain<'m> {
     /// The error is a ring whose index has run ahead of its size.
-    pub fn take(
-        ring: &VringMutex,
-        memory: &'m GuestMemoryMmap,
-    ) -> Result<Option<Self>, virtio_queue::Error> {
-        let mut state = ring.get_mut();
-        let descriptors = virtio_queue::QueueOwnedT::iter(state.get_queue_mut(), memory)?.next();
-        Ok(descriptors.map(|descriptors| Self {
+    pub fn take<'m>(&mut self, table: &'m Table) -> Result<Option<Chain<'m>>, Error> {
+        let memory = &table.memory;
+        let descriptors = self.queue.iter(memory)?.next();
+        Ok(descriptors.map(|descriptors| Chain {
             descriptors,
             memory,
         }))
     }
 
+    /// Writes as much of the message as fits, and hands the buffers back. `table` is today's,
+    /// which may not be the one that the chain was taken from.
+    pub fn finish(
+        &mut self,
+        chain: Chain<'_>,
+        table: &Table,
+        code: u16,
+        body: &[u8],
+    ) -> Result<(), Error> {
+        let body = &body[..body.len().min(MAX_REPLY - size_of::<Header>())];
+        let header = Header {
+            version: DEVICE_VERSION,
+            code,
+            length: body.len() as u32,
+        };
+        let (message, head) = (
+            [header.as_bytes(), body].concat(),
+            chain.descriptors.head_index(),
+        );
+        let mut written = 0;
+        for buffer in chain.descriptors.writable() {
+            let rest = &message[written..];
+            let part = &rest[..rest.len().min(buffer.len() as usize)];
+            let outcome = table.memory.write_slice(part, buffer.addr());
+            table.mark_dirty(buffer.addr().0, part.len() as u64);
+            if outcome.is_err() {
+                break;
+            }
+            written += part.len();
+        }
+        let outcome = self.queue.add_used(&table.memory, head, written as u32);
+        // The flags, the index and the entries.
+        table.mark_dirty(self.setup.used, 4 + 8 * u64::from(self.setup.size));
+        outcome
+    }
+}
+
+impl Chain<'_> {
     /// A private copy of the request.
     pub fn request(&self) -> Result<(Operation, Vec<u8>), (Status, String)> {
         let malformed = |message: String| (Status::Malformed, message);
@@ -96,28 +136,5 @@ impl<'m> Chain<'m> {
                 ),
             )),
         }
-    }
-
-    /// Writes as much of the message as fits, and hands the buffers back.
-    pub fn finish(
-        self,
-        ring: &VringMutex,
-        code: u16,
-        body: &[u8],
-    ) -> Result<(), virtio_queue::Error> {
-        let body = &body[..body.len().min(MAX_REPLY - size_of::<Header>())];
-        let header = Header {
-            version: DEVICE_VERSION,
-            code,
-            length: body.len() as u32,
-        };
-        let head = self.descriptors.head_index();
-        let writer = self.descriptors.writer(self.memory);
-        let written = writer
-            .ok()
-            .and_then(|mut writer| writer.write(&[header.as_bytes(), body].concat()).ok());
-        ring.get_mut()
-            .get_queue_mut()
-            .add_used(self.memory, head, written.unwrap_or(0) as u32)
     }
 }

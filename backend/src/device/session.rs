@@ -80,9 +80,14 @@ pub fn slot(body: &[u8]) -> Result<(usize, &[u8]), (Status, String)> {
 
 impl Session {
     /// Forgets the guest. When this returns, no worker touches its memory.
-    pub fn reset(&mut self, tenant: &Tenant) {
-        if self.arena.is_some() {
+    ///
+    /// Handlers' stores are not traced, which would slow every one. All of the arena counts as dirty.
+    pub fn reset(&mut self, tenant: &Tenant, table: &Table) {
+        if let Some(arena) = &self.arena {
             tenant.lanes.reset(None);
+            for piece in &arena.pieces {
+                table.mark_dirty(piece.address, piece.length);
+            }
         }
         *self = Self::default();
     }
@@ -107,7 +112,7 @@ impl Session {
         bells: impl FnOnce() -> Option<Bells>,
     ) -> Answer {
         match operation {
-            Operation::Hello => return self.hello(tenant, exactly(body)?),
+            Operation::Hello => return self.hello(tenant, table, exactly(body)?),
             Operation::Counters => {
                 let counters: Counters = tenant.lanes.counters().into_iter().sum();
                 return Ok(counters
@@ -132,7 +137,7 @@ impl Session {
         .map(|()| Vec::new())
     }
 
-    fn hello(&mut self, tenant: &Tenant, hello: Hello) -> Answer {
+    fn hello(&mut self, tenant: &Tenant, table: &Table, hello: Hello) -> Answer {
         if !(hello.oldest..=hello.newest).contains(&DEVICE_VERSION) {
             let message = format!(
                 "the driver speaks versions {} to {}, and the device {DEVICE_VERSION}: upgrade \
@@ -141,7 +146,7 @@ impl Session {
             );
             return Err((Status::Unsupported, message));
         }
-        self.reset(tenant);
+        self.reset(tenant, table);
         self.clock = Some(hello.clock);
         let config = &tenant.config;
         let mut welcome = Welcome {
@@ -326,7 +331,7 @@ impl Session {
                  {lanes} lanes, with {MAX_QUEUES} queues each way"
             )));
         }
-        if direction == control::OUTBOUND && capacity > 0 {
+        if direction == control::OUTBOUND && capacity > 0 && setup.slot != control::RAW_SLOT {
             self.check_protocol(setup.slot)?;
         }
         tenant.lanes.set_queue(setup).map_err(|error| match error {
@@ -395,7 +400,7 @@ impl Session {
         if !self.is_started {
             let started =
                 bells.and_then(|bells| tenant.lanes.start(bells, self.clock.unwrap_or(0)).ok());
-            started.ok_or_else(|| invalid("the event ring's kick is not an eventfd"))?;
+            started.ok_or_else(|| invalid("the workers cannot watch the event ring's kick"))?;
             tenant.log.log(log::Level::Info, "the guest has started");
         }
         self.is_started = true;

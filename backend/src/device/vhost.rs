@@ -1,336 +1,345 @@
-//! The virtio device, for one connection to a tenant's socket.
-#![allow(unsafe_code)]
+//! One vhost-user connection.
+//!
+//! The `vhost` crate reads the messages. Its companion `vhost-user-backend` does not tell a device
+//! that a ring was disabled, which is how Cloud Hypervisor pauses, and keeps the dirty log to itself.
 
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
 
+use anyhow::bail;
 use log::Level;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use vhost::vhost_user::{VhostUserProtocolFeatures, VhostUserVirtioFeatures};
-use vhost_user_backend::{ShutdownHandle, VhostUserBackend, VringMutex, VringT};
-use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
-use vmm_sys_util::epoll::EventSet;
-use vmm_sys_util::event::{
-    EventConsumer, EventFlag, EventNotifier, new_event_consumer_and_notifier,
+use vhost::VhostUserMemoryRegionBase;
+use vhost::vhost_user::message::{
+    VhostTransferStateDirection, VhostTransferStatePhase, VhostUserConfigFlags, VhostUserInflight,
+    VhostUserLog, VhostUserMemoryRegion, VhostUserShMemConfig, VhostUserSharedMsg,
+    VhostUserSingleMemoryRegion, VhostUserVringAddrFlags, VhostUserVringState,
 };
-use weft_abi::control::{CONTROL_RING, EVENT_RING, Notice, Operation, RING_SIZE, Status};
-use weft_dataplane::{Bells, Ringer};
+use vhost::vhost_user::{
+    Error, GpuBackend, Result, VhostUserBackendReqHandlerMut, VhostUserProtocolFeatures,
+    VhostUserVirtioFeatures,
+};
 
+use super::dirty::Log;
 use super::memory::Table;
-use super::rings::{self, Chain};
-use super::session::{self, Answer};
-use crate::compiler::{self, Asker, Source};
+use super::setup::{Device, LOG_ALL, Offer, Ring, Setup, VERSION_1};
+use super::{SHARE_HINT, primed};
 use crate::host::Tenant;
 use crate::lock;
 
-const VIRTIO_F_VERSION_1: u64 = 1 << 32;
-/// Events of the device's own, numbered after the rings' and the library's.
-pub const BUS_ERROR: u16 = 3;
-pub const LOOK_AGAIN: u16 = 4;
+const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
 
-pub const SHARE_HINT: &str = "the guest's memory is not shared with the backend: give QEMU \
-                              `-object memory-backend-memfd,id=m,size=SIZE,share=on -machine \
-                              memory-backend=m`, or Cloud Hypervisor `--memory shared=on`";
-
-#[derive(Default)]
-struct State {
-    table: Option<Arc<Table>>,
-    /// The rings have been resumed since they last stopped.
-    is_running: bool,
-    owes_hello: bool,
-    /// Counts the stops, so that work begun before one is not finished after it.
-    stops: u64,
-    is_closed: bool,
-    was_negotiated: bool,
+struct Connection<'c> {
+    tenant: &'c Tenant,
+    device: &'c dyn Device,
+    offer: Offer,
+    setup: Setup,
+    bus_error: Arc<EventFd>,
+    awaits_memory: bool,
 }
 
-pub struct Device {
-    tenant: Arc<Tenant>,
-    ringer: Arc<Mutex<Ringer>>,
-    state: Mutex<State>,
-    pub bus_error: Arc<EventFd>,
-    pub look_again: EventFd,
-    /// The library's epoll, which outlives every call into the device.
-    pub epoll: OnceLock<RawFd>,
-    pub connection: OnceLock<ShutdownHandle>,
+/// Serves `device` until the hypervisor leaves or is sent away.
+pub fn converse(stream: UnixStream, tenant: &Tenant, device: &dyn Device) -> anyhow::Result<()> {
+    let flags = EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC;
+    let bus_error = Arc::new(EventFd::from_flags(flags)?);
+    let connection = Arc::new(Mutex::new(Connection {
+        tenant,
+        device,
+        offer: device.offer(),
+        setup: Setup::default(),
+        bus_error: bus_error.clone(),
+        awaits_memory: false,
+    }));
+    stream.set_nonblocking(false)?;
+    let mut messages = primed::reader(&stream, connection.clone())?;
+    lock(&connection).setup = Setup::default();
+    lock(&connection).awaits_memory = false;
+    let outcome = (|| loop {
+        let sources = [stream.as_fd(), bus_error.as_fd()];
+        let mut sources = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
+        if poll(&mut sources, PollTimeout::NONE).is_err() {
+            continue;
+        }
+        if bus_error.read().is_ok() {
+            let reason = "detached: a bus error in its memory; was the file behind it truncated, \
+                          or did hugepages run out?";
+            tenant.log.log(Level::Warn, reason);
+            return Ok(());
+        }
+        match messages.handle_request() {
+            Ok(()) => {}
+            Err(Error::Disconnected | Error::SocketBroken(_)) => return Ok(()),
+            Err(Error::ReqHandlerError(error)) => bail!(error),
+            Err(error) => bail!(error),
+        }
+    })();
+    device.update(&Setup::default());
+    if lock(&connection).awaits_memory {
+        tenant.log.log(
+            Level::Warn,
+            format_args!(
+                "the hypervisor left without sending any memory; if the guest had started, \
+                 {SHARE_HINT}"
+            ),
+        );
+    }
+    outcome
 }
 
-/// # Safety
-/// `owner` keeps its descriptor open while it is borrowed.
-unsafe fn borrow(owner: &impl AsRawFd) -> BorrowedFd<'_> {
-    // SAFETY: the caller's promise.
-    unsafe { BorrowedFd::borrow_raw(owner.as_raw_fd()) }
+fn refuse<T>(reason: impl Into<String>) -> Result<T> {
+    Err(Error::ReqHandlerError(io::Error::other(reason.into())))
 }
 
-fn bells(ring: &VringMutex) -> Option<Bells> {
-    let ring = ring.get_ref();
-    // SAFETY: the ring is locked, and owns both.
-    let (kick, call) = unsafe {
-        (
-            borrow(ring.get_kick().as_ref()?),
-            ring.get_call().as_ref().map(|call| borrow(call)),
-        )
-    };
-    let link = std::fs::read_link(format!("/proc/self/fd/{}", kick.as_raw_fd()));
-    // Anything else could wake the workers without the tenant paying for it.
-    link.map_or(true, |link| link.as_os_str() == "anon_inode:[eventfd]")
-        .then_some(())?;
-    Some(Bells {
-        kick: kick.try_clone_to_owned().ok()?,
-        call: call.and_then(|call| call.try_clone_to_owned().ok()),
-    })
+fn unsupported<T>() -> Result<T> {
+    Err(Error::InvalidOperation("the device did not offer it"))
 }
 
-impl Device {
-    pub fn new(tenant: &Arc<Tenant>, ringer: &Arc<Mutex<Ringer>>) -> io::Result<Self> {
-        let eventfd = || EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC);
-        Ok(Self {
-            tenant: tenant.clone(),
-            ringer: ringer.clone(),
-            state: Mutex::default(),
-            bus_error: Arc::new(eventfd()?),
-            look_again: eventfd()?,
-            epoll: OnceLock::new(),
-            connection: OnceLock::new(),
+impl Connection<'_> {
+    fn change_ring(&mut self, index: u32, change: impl FnOnce(&mut Ring)) -> Result<()> {
+        let (index, most) = (index as usize, self.offer.rings);
+        if index >= most {
+            return refuse(format!(
+                "the hypervisor set up ring {index}, and the device has {most}: give it the \
+                 arguments that `weft args` prints"
+            ));
+        }
+        let fresh = Ring {
+            is_enabled: self.setup.features & PROTOCOL_FEATURES == 0,
+            ..Ring::default()
+        };
+        let count = self.setup.rings.len().max(index + 1);
+        self.setup.rings.resize(count, fresh);
+        let was_live = self.setup.live(index).is_some();
+        change(&mut self.setup.rings[index]);
+        if was_live || self.setup.live(index).is_some() {
+            self.device.update(&self.setup);
+        }
+        Ok(())
+    }
+
+    fn set_table(&mut self, table: io::Result<Table>) -> Result<()> {
+        // The old table outlives the device's use of it.
+        let new = Arc::new(table.map_err(Error::ReqHandlerError)?);
+        let _old = std::mem::replace(&mut self.setup.table, new);
+        self.device.update(&self.setup);
+        Ok(())
+    }
+}
+
+impl VhostUserBackendReqHandlerMut for Connection<'_> {
+    fn set_owner(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn reset_owner(&mut self) -> Result<()> {
+        self.reset_device()
+    }
+
+    fn reset_device(&mut self) -> Result<()> {
+        self.setup.rings.clear();
+        self.device.update(&self.setup);
+        Ok(())
+    }
+
+    fn get_features(&mut self) -> Result<u64> {
+        Ok(self.offer.features | VERSION_1 | PROTOCOL_FEATURES)
+    }
+
+    fn set_features(&mut self, features: u64) -> Result<()> {
+        let unknown = features & !self.get_features()?;
+        if unknown != 0 {
+            return refuse(format!(
+                "the hypervisor wants the features {unknown:#x}, which the device lacks: is the \
+                 tenant's `device` the right kind?"
+            ));
+        }
+        let old = std::mem::replace(&mut self.setup.features, features);
+        // Without the protocol's features there is no message that enables a ring.
+        if (old ^ features) & PROTOCOL_FEATURES != 0 {
+            let idle = self.setup.rings.iter_mut();
+            idle.filter(|ring| ring.place.kick.is_none())
+                .for_each(|ring| ring.is_enabled = features & PROTOCOL_FEATURES == 0);
+        }
+        if old & !features & LOG_ALL != 0 {
+            return self.set_table(Ok(self.setup.table.with_log(None)));
+        }
+        self.device.update(&self.setup);
+        Ok(())
+    }
+
+    fn get_protocol_features(&mut self) -> Result<VhostUserProtocolFeatures> {
+        self.awaits_memory = self.setup.table.is_empty();
+        Ok(self.offer.protocol_features
+            | VhostUserProtocolFeatures::MQ
+            | VhostUserProtocolFeatures::REPLY_ACK
+            | VhostUserProtocolFeatures::RESET_DEVICE)
+    }
+
+    fn set_protocol_features(&mut self, _: u64) -> Result<()> {
+        Ok(())
+    }
+
+    fn get_queue_num(&mut self) -> Result<u64> {
+        Ok(self.offer.queues)
+    }
+
+    fn set_mem_table(
+        &mut self,
+        regions: &[VhostUserMemoryRegion],
+        files: Vec<File>,
+        _: Option<bool>,
+    ) -> Result<Option<Vec<VhostUserMemoryRegionBase>>> {
+        self.awaits_memory = false;
+        let log = self.setup.table.log.clone();
+        let table = Table::map(regions, files, &self.bus_error, self.tenant);
+        self.set_table(table.map(|table| table.with_log(log)))
+            .map(|()| None)
+    }
+
+    fn set_log_base(&mut self, place: &VhostUserLog, file: File) -> Result<()> {
+        if self.offer.features & LOG_ALL == 0 {
+            return unsupported();
+        }
+        let log = Log::map(place, &file, &self.bus_error).map(Arc::new);
+        self.set_table(log.map(|log| self.setup.table.with_log(Some(log))))
+    }
+
+    fn set_vring_num(&mut self, index: u32, size: u32) -> Result<()> {
+        let most = self.offer.ring_size;
+        if !size.is_power_of_two() || size > most.into() {
+            return refuse(format!(
+                "a ring has {size} entries: use a power of two, up to {most}"
+            ));
+        }
+        self.change_ring(index, |ring| ring.place.size = size as u16)
+    }
+
+    fn set_vring_addr(
+        &mut self,
+        index: u32,
+        _: VhostUserVringAddrFlags,
+        descriptors: u64,
+        used: u64,
+        available: u64,
+        _: u64,
+    ) -> Result<()> {
+        let parts = [descriptors, available, used].map(|part| self.setup.table.translate(part));
+        let [Some(descriptors), Some(available), Some(used)] = parts else {
+            return refuse(format!(
+                "ring {index} is out of reach; most likely {SHARE_HINT}"
+            ));
+        };
+        self.change_ring(index, |ring| {
+            let place = &mut ring.place;
+            (place.descriptors, place.available, place.used) = (descriptors, available, used);
+            ring.is_placed = true;
         })
     }
 
-    fn stop(&self, state: &mut State) {
-        lock(&self.tenant.guest).reset(&self.tenant);
-        (state.is_running, state.stops) = (false, state.stops + 1);
+    fn set_vring_base(&mut self, index: u32, base: u32) -> Result<()> {
+        self.change_ring(index, |ring| ring.base = base as u16)
     }
 
-    /// The connection has ended. Nothing more is done for it, whatever its threads were doing.
-    pub fn close(&self) {
-        let mut state = lock(&self.state);
-        self.stop(&mut state);
-        state.is_closed = true;
-        if state.was_negotiated && state.table.is_none() {
-            self.tenant.log.log(
-                Level::Warn,
-                format_args!(
-                    "the hypervisor left without sending any memory; if the guest had started, \
-                     {SHARE_HINT}"
-                ),
-            );
-        }
+    /// Buffers are used in order, so whatever has no reply is still to be taken.
+    fn get_vring_base(&mut self, index: u32) -> Result<VhostUserVringState> {
+        let mut used = None;
+        self.change_ring(index, |ring| {
+            used = ring.place.kick.take().map(|_| ring.place.used);
+            (ring.place.call, ring.is_placed) = (None, false);
+        })?;
+        let ring = &mut self.setup.rings[index as usize];
+        let used = used.and_then(|used| self.setup.table.ring_index(used));
+        ring.base = used.unwrap_or(ring.base);
+        Ok(VhostUserVringState::new(index, ring.base.into()))
     }
 
-    fn hang_up(&self, reason: impl std::fmt::Display) {
-        self.tenant
-            .log
-            .log(Level::Warn, format_args!("detached: {reason}"));
-        self.connection.wait().shutdown();
-    }
-
-    fn signal(&self, ring: &VringMutex) {
-        if let Some(call) = ring.get_ref().get_call() {
-            // SAFETY: the ring is locked, and owns it.
-            lock(&self.ringer).ring(unsafe { borrow(call) });
-        }
-    }
-
-    /// The event ring's kick is for the workers, so the library must not take it.
-    fn leave_kick_to_workers(&self, ring: &VringMutex) {
-        if let (Some(&epoll), Some(kick)) = (self.epoll.get(), ring.get_ref().get_kick()) {
-            // SAFETY: the call takes numbers, and both descriptors are open.
-            unsafe {
-                libc::epoll_ctl(
-                    epoll,
-                    libc::EPOLL_CTL_DEL,
-                    kick.as_raw_fd(),
-                    std::ptr::null_mut(),
-                )
-            };
-        }
-    }
-
-    /// Sends the hello if it is owed, and answers one request. Returns true if there was one.
-    fn work(&self, rings: &[VringMutex], was_kicked: bool) -> Result<bool, virtio_queue::Error> {
-        let mut state = lock(&self.state);
-        let Some(table) = state
-            .table
-            .clone()
-            .filter(|_| !state.is_closed && rings.iter().all(rings::is_live))
-        else {
-            return Ok(false);
+    fn set_vring_kick(&mut self, index: u8, kick: Option<File>) -> Result<()> {
+        // Anything else could wake the backend without the tenant paying for it.
+        let is_eventfd = |kick: &File| {
+            let link = std::fs::read_link(format!("/proc/self/fd/{}", kick.as_raw_fd()));
+            link.map_or(true, |link| link.as_os_str() == "anon_inode:[eventfd]")
         };
-        let (control, events, memory) = (&rings[CONTROL_RING], &rings[EVENT_RING], &*table.memory);
-        if !std::mem::replace(&mut state.is_running, true) {
-            rings.iter().for_each(|ring| rings::resume(ring, memory));
-            state.owes_hello = true;
-        } else if was_kicked && rings.iter().all(|ring| rings::is_blank(ring, memory)) {
-            self.tenant.log.log(
-                Level::Warn,
-                format_args!("the rings look empty; most likely {SHARE_HINT}"),
-            );
-        }
-        if state.owes_hello
-            && let Some(chain) = Chain::take(events, memory)?
-        {
-            chain.finish(events, Notice::Hello as u16, &[])?;
-            self.signal(events);
-            state.owes_hello = false;
-        }
-        let Some(chain) = Chain::take(control, memory)? else {
-            return Ok(false);
+        let Some(kick) = kick.filter(is_eventfd) else {
+            return refuse(format!("the kick of ring {index} is not an eventfd"));
         };
-        let (answer, _state) = match chain.request() {
-            Ok((operation, body)) => match self.answer(state, &table, events, operation, &body) {
-                Some(answered) => answered,
-                None => return Ok(true),
-            },
-            Err(failure) => (Err(failure), state),
-        };
-        match answer {
-            Ok(body) => chain.finish(control, Status::Ok as u16, &body)?,
-            Err((status, message)) => {
-                self.tenant
-                    .log
-                    .log(Level::Info, format_args!("request failed: {message}"));
-                chain.finish(control, status as u16, message.as_bytes())?;
-            }
-        }
-        self.signal(control);
-        Ok(true)
+        let kick = Arc::new(OwnedFd::from(kick));
+        self.change_ring(index.into(), |ring| ring.place.kick = Some(kick))
     }
 
-    /// Nothing if the rings stopped meanwhile: the request is taken again when they resume.
-    fn answer<'s>(
-        &'s self,
-        state: MutexGuard<'s, State>,
-        table: &Table,
-        events: &VringMutex,
-        operation: Operation,
-        body: &[u8],
-    ) -> Option<(Answer, MutexGuard<'s, State>)> {
-        let tenant = &*self.tenant;
-        if operation != Operation::Hello && !lock(&tenant.guest).is_greeted() {
-            return Some((
-                Err((
-                    Status::NeedsHello,
-                    "the device knows nothing of this driver: say hello".into(),
-                )),
-                state,
-            ));
-        }
-        if !matches!(operation, Operation::Admit | Operation::AdmitByName) {
-            let answer =
-                lock(&tenant.guest).answer(tenant, table, operation, body, || bells(events));
-            return Some((answer, state));
-        }
-        // A stop must not wait for the compiler.
-        let stops = state.stops;
-        drop(state);
-        let built = session::slot(body).and_then(|(slot, rest)| {
-            let name = String::from_utf8_lossy(&rest[..rest.len().min(256)]);
-            let source = if operation == Operation::Admit {
-                Source::File(rest)
-            } else {
-                Source::Named(&name)
-            };
-            let built =
-                tenant
-                    .compiler
-                    .build(Asker::Guest(tenant.index), &tenant.config, source, None);
-            let checked = built.and_then(|built| {
-                compiler::check_lanes(&built.0.summary, tenant.config.lanes).map(|()| built)
-            });
-            checked
-                .map(|built| (slot, built))
-                .map_err(|refusal| (Status::Refused, refusal.to_string()))
-        });
-        let state = Some(lock(&self.state)).filter(|state| state.stops == stops)?;
-        Some((
-            built.map(|(slot, (built, times))| lock(&tenant.guest).admitted(slot, built, times)),
-            state,
-        ))
-    }
-}
-
-impl VhostUserBackend for Device {
-    type Bitmap = ();
-    type Vring = VringMutex;
-
-    fn num_queues(&self) -> usize {
-        2
+    fn set_vring_call(&mut self, index: u8, call: Option<File>) -> Result<()> {
+        let call = call.map(|call| Arc::new(OwnedFd::from(call)));
+        self.change_ring(index.into(), |ring| ring.place.call = call)
     }
 
-    fn max_queue_size(&self) -> usize {
-        RING_SIZE.into()
+    fn set_vring_err(&mut self, _: u8, _: Option<File>) -> Result<()> {
+        Ok(())
     }
 
-    fn features(&self) -> u64 {
-        VIRTIO_F_VERSION_1 | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
+    fn set_vring_enable(&mut self, index: u32, is_enabled: bool) -> Result<()> {
+        self.change_ring(index, |ring| ring.is_enabled = is_enabled)
     }
-
-    fn protocol_features(&self) -> VhostUserProtocolFeatures {
-        lock(&self.state).was_negotiated = true;
-        VhostUserProtocolFeatures::MQ
-            | VhostUserProtocolFeatures::CONFIG
-            | VhostUserProtocolFeatures::REPLY_ACK
-            | VhostUserProtocolFeatures::RESET_DEVICE
-    }
-
-    fn set_event_idx(&self, _: bool) {}
 
     /// The device has no configuration, but QEMU's GPIO device insists on reading some.
-    fn get_config(&self, _: u32, size: u32) -> Vec<u8> {
-        vec![0; size.min(4096) as usize]
+    fn get_config(&mut self, _: u32, size: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {
+        Ok(vec![0; size.min(4096) as usize])
     }
 
-    fn reset_device(&self) {
-        self.stop(&mut lock(&self.state));
-    }
-
-    fn stop_vring(&self, _: u32) -> io::Result<()> {
-        self.stop(&mut lock(&self.state));
+    fn set_config(&mut self, _: u32, _: &[u8], _: VhostUserConfigFlags) -> Result<()> {
         Ok(())
     }
 
-    fn update_memory(&self, memory: GuestMemoryAtomic<GuestMemoryMmap>) -> io::Result<()> {
-        let table = Table::new(memory.memory().into_inner(), &self.bus_error, &self.tenant)?;
-        let mut state = lock(&self.state);
-        if lock(&self.tenant.guest).has_lost_memory(&table) {
-            self.stop(&mut state);
-        }
-        state.table = Some(Arc::new(table));
-        self.look_again.write(1).map(drop).map_err(Into::into)
+    /// Only a whole table is taken. After a restart, QEMU 7.2 may not send its regions again.
+    fn get_max_mem_slots(&mut self) -> Result<u64> {
+        unsupported()
     }
 
-    fn exit_event(&self, _: usize) -> Option<(EventConsumer, EventNotifier)> {
-        new_event_consumer_and_notifier(EventFlag::NONBLOCK | EventFlag::CLOEXEC).ok()
+    fn add_mem_region(
+        &mut self,
+        _: &VhostUserSingleMemoryRegion,
+        _: File,
+        _: Option<bool>,
+    ) -> Result<Option<VhostUserMemoryRegionBase>> {
+        unsupported()
     }
 
-    fn handle_event(
-        &self,
-        event: u16,
-        _: EventSet,
-        rings: &[VringMutex],
-        _: usize,
-    ) -> io::Result<()> {
-        match event {
-            BUS_ERROR => {
-                self.bus_error.read()?;
-                self.hang_up(
-                    "a bus error in its memory; was the file behind it truncated, or did \
-                     hugepages run out?",
-                );
-                return Ok(());
-            }
-            LOOK_AGAIN => _ = self.look_again.read(),
-            _ => self.leave_kick_to_workers(&rings[EVENT_RING]),
-        }
-        match self.work(rings, usize::from(event) == CONTROL_RING) {
-            // One request at a time, so that no flood of them hides the other events.
-            Ok(true) => _ = self.look_again.write(1),
-            Ok(false) | Err(virtio_queue::Error::QueueNotReady) => {}
-            Err(error) => self.tenant.log.log(
-                Level::Warn,
-                format_args!("a virtqueue is corrupt ({error}): reset the device"),
-            ),
-        }
-        Ok(())
+    fn remove_mem_region(&mut self, _: &VhostUserSingleMemoryRegion) -> Result<()> {
+        unsupported()
+    }
+
+    fn set_gpu_socket(&mut self, _: GpuBackend) -> Result<()> {
+        unsupported()
+    }
+
+    fn get_shared_object(&mut self, _: VhostUserSharedMsg) -> Result<File> {
+        unsupported()
+    }
+
+    fn get_inflight_fd(&mut self, _: &VhostUserInflight) -> Result<(VhostUserInflight, File)> {
+        unsupported()
+    }
+
+    fn set_inflight_fd(&mut self, _: &VhostUserInflight, _: File) -> Result<()> {
+        unsupported()
+    }
+
+    fn set_device_state_fd(
+        &mut self,
+        _: VhostTransferStateDirection,
+        _: VhostTransferStatePhase,
+        _: File,
+    ) -> Result<Option<File>> {
+        unsupported()
+    }
+
+    fn check_device_state(&mut self) -> Result<()> {
+        unsupported()
+    }
+
+    fn get_shmem_config(&mut self) -> Result<VhostUserShMemConfig> {
+        unsupported()
     }
 }

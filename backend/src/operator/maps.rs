@@ -9,7 +9,9 @@ use weft_runtime::Shared;
 use weft_runtime::map::Map;
 
 use super::status::{place, programs};
+use crate::device::Session;
 use crate::host::{Loaded, Tenant};
+use crate::lock;
 use crate::values::{self, Edit};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,13 +45,16 @@ pub fn list(tenant: &Tenant) -> Value {
             .map(each)
             .collect::<Vec<_>>()
     };
-    programs(tenant).iter().flat_map(describe).collect()
+    programs(tenant, &lock(&tenant.guest))
+        .iter()
+        .flat_map(describe)
+        .collect()
 }
 
 /// The program that has the map, and the map's index there.
-fn find(tenant: &Tenant, wanted: &MapName) -> Result<(Side, Loaded, usize)> {
+fn find(tenant: &Tenant, session: &Session, wanted: &MapName) -> Result<(Side, Loaded, usize)> {
     let mut found: Vec<(String, Side, Loaded, usize)> = Vec::new();
-    for (side, slot, loaded) in programs(tenant) {
+    for (side, slot, loaded) in programs(tenant, session) {
         let index = loaded
             .built
             .summary
@@ -88,7 +93,7 @@ fn find(tenant: &Tenant, wanted: &MapName) -> Result<(Side, Loaded, usize)> {
 }
 
 pub fn dump(tenant: &Tenant, name: &MapName) -> Result<Value> {
-    let (side, loaded, index) = find(tenant, name)?;
+    let (side, loaded, index) = find(tenant, &lock(&tenant.guest), name)?;
     let (summary, map) = (&loaded.built.summary, &loaded.built.summary.maps[index]);
     if map.shape.is_ring() && side == Side::Guest {
         bail!("dumping a ring buffer takes its records, and these are the guest's: read it there");
@@ -115,7 +120,9 @@ pub fn dump(tenant: &Tenant, name: &MapName) -> Result<Value> {
 
 /// Each copy is changed by its lane's worker, so that no program sees half of the change.
 pub fn edit(tenant: &Tenant, name: &MapName, change: &Change) -> Result<()> {
-    let (_, loaded, index) = find(tenant, name)?;
+    // While this is held the device cannot stop, and so its memory may be written.
+    let session = lock(&tenant.guest);
+    let (_, loaded, index) = find(tenant, &session, name)?;
     let (summary, map) = (&loaded.built.summary, &loaded.built.summary.maps[index]);
     let edit = match change {
         Change::Set(key, value) => Edit::new(summary, map, key, Some(value)),

@@ -127,6 +127,7 @@ fn act(tenant: &Tenant, action: Action) -> Result<Value> {
         Action::Unload { slot } => programs::unload(tenant, slot).map(|()| Value::Null),
         Action::Release => {
             tenant.lanes.release();
+            tenant.compiler.suspects.release(&tenant.config.name);
             Ok(Value::Null)
         }
         Action::Maps => Ok(maps::list(tenant)),

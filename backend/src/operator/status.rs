@@ -4,13 +4,14 @@ use serde_json::{Value, json};
 use weft_abi::Counters;
 use weft_dataplane::Side;
 
+use crate::device::Session;
 use crate::host::{Host, Loaded, Tenant};
 use crate::lock;
 
 /// Every program of a tenant, in the order that packets meet them.
-pub fn programs(tenant: &Tenant) -> Vec<(Side, usize, Loaded)> {
+pub fn programs(tenant: &Tenant, session: &Session) -> Vec<(Side, usize, Loaded)> {
     let operator = lock(&tenant.operator).current.clone();
-    let guest = lock(&tenant.guest).attached.clone();
+    let guest = session.attached.clone();
     let side = |(side, slots): (Side, [Option<Loaded>; _])| {
         (0..)
             .zip(slots)
@@ -67,12 +68,14 @@ pub fn status(host: &Host) -> Value {
             (_, true) => "running",
             _ => "detached",
         };
+        let programs = programs(tenant, &lock(&tenant.guest));
         let describe = |(side, slot, loaded)| program(side, slot, &loaded);
         json!({
             "name": tenant.config.name,
             "state": state,
             "reason": quarantine,
-            "programs": programs(tenant).into_iter().map(describe).collect::<Value>(),
+            "quarantined_programs": tenant.compiler.suspects.of(&tenant.config.name),
+            "programs": programs.into_iter().map(describe).collect::<Value>(),
             "counters": counters(lanes.iter().copied().sum()),
             "lanes": lanes.into_iter().map(counters).collect::<Value>(),
         })

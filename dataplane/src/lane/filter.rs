@@ -3,10 +3,10 @@
 
 use weft_abi::Counter;
 use weft_abi::function::Verdict;
-use weft_runtime::wire::NETWORK_AT;
 use weft_runtime::{Frame, Lane, Packet, Work};
 
 use super::network::{Link, Network};
+use super::source;
 use crate::dpdk::BURST;
 use crate::program::Attached;
 
@@ -58,9 +58,8 @@ pub fn filter(
                     passed.push(frame);
                     continue;
                 }
-                _ if !may_send(&frame, network) => Some(Counter::DropForbidden),
-                _ if frame.bytes().len() - NETWORK_AT > lane.mtu as usize => {
-                    Some(Counter::DropTooBig)
+                _ if let Err(reason) = source::check(&frame, network, lane.mtu as usize) => {
+                    Some(reason)
                 }
                 _ => {
                     lane.counters.add(Counter::Sent, 1);
@@ -75,18 +74,4 @@ pub fn filter(
         }
     }
     std::mem::swap(frames, passed);
-}
-
-/// The source check. Of ICMP, only echoes may be sent: the rest could redirect a neighbour.
-fn may_send(frame: &Frame, network: &Network) -> bool {
-    let is_echo = frame.icmp().is_some_and(|icmp| {
-        matches!(
-            (frame.is(Frame::IPV4), icmp.kind),
-            (true, 0 | 8) | (false, 128 | 129)
-        )
-    });
-    frame.ip().is_some_and(|ip| {
-        network.owns(ip.source)
-            && (is_echo || !weft_abi::handler::is_provider_protocol(ip.protocol))
-    })
 }

@@ -11,6 +11,7 @@ use weft_runtime::queue::{Consumer, Producer};
 use weft_runtime::{Lane, Shared};
 
 use crate::claims::Claims;
+use crate::nic::Nic;
 use crate::program::{Attached, Memory};
 
 /// The two eventfds of a device's event ring.
@@ -34,7 +35,10 @@ pub struct Guest {
     pub outbound: u64,
     pub consumers: [u8; MAX_QUEUES],
     /// Handlers run only while this is set.
-    pub bells: Option<Arc<Bells>>,
+    pub kick: Option<Arc<OwnedFd>>,
+    pub call: Option<Arc<OwnedFd>>,
+    /// An ordinary network device, which a guest has instead of all the rest.
+    pub nic: Option<Box<Nic>>,
     /// What to add to the worker's clock to get the tenant's.
     pub clock_offset: i64,
 }
@@ -47,13 +51,21 @@ impl Default for Guest {
             claims: Arc::default(),
             outbound: 0,
             consumers: [0; _],
-            bells: None,
+            kick: None,
+            call: None,
+            nic: None,
             clock_offset: 0,
         }
     }
 }
 
 impl Guest {
+    /// The eventfds that wake the lane's worker.
+    pub fn kicks(&self) -> impl Iterator<Item = &OwnedFd> {
+        let queues = self.nic.iter().flat_map(|nic| nic.kicks());
+        self.kick.as_deref().into_iter().chain(queues)
+    }
+
     /// Puts `next` in this one's place, with every queue closed, and returns this one.
     pub fn replace(&mut self, next: Self, lane: &mut Lane<'static>) -> Self {
         lane.inbound.fill_with(Producer::default);

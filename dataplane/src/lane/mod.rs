@@ -4,12 +4,13 @@ mod filter;
 pub mod guest;
 pub mod neighbours;
 pub mod network;
+mod source;
+mod stack;
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use weft_abi::control::Claim;
-use weft_abi::queue::RAW_QUEUE;
+use weft_abi::control::{Claim, RAW_SLOT};
 use weft_abi::{Address, Counter, Plain};
 use weft_runtime::wire::{self, Ports};
 use weft_runtime::{Frame, Lane, Outbox, Work};
@@ -126,7 +127,27 @@ impl LaneState {
 
     #[inline(always)]
     fn is_running(&self) -> bool {
-        self.guest.bells.is_some() && !self.health.is_quarantined()
+        self.guest.kick.is_some() && !self.health.is_quarantined()
+    }
+
+    /// How many of the tenant's lanes take packets, as far as this one knows.
+    pub fn serving(&self) -> usize {
+        match &self.guest.nic {
+            Some(nic) => nic.receiving_lanes,
+            None if self.guest.kick.is_some() || self.has_functions => usize::MAX,
+            None => 0,
+        }
+    }
+
+    /// Says whether the guest must kick.
+    pub fn set_host_sleeps(&self, sleeps: bool) {
+        if let Some(nic) = &self.guest.nic {
+            self.open_arena();
+            nic.set_host_sleeps(sleeps);
+        } else if self.guest.kick.is_some() {
+            self.open_arena();
+            guest::set_host_sleeps(&self.lane, sleeps);
+        }
     }
 
     /// When, on the worker's clock, the lane next has work that nothing will wake the worker for.
@@ -153,15 +174,11 @@ impl LaneState {
     /// One bit for each outbound queue that holds an entry.
     #[inline(always)]
     pub fn ready_queues(&self) -> u64 {
-        let open = bits(
-            if self.is_running() {
-                self.guest.outbound
-            } else {
-                0
-            },
-            0,
-        );
-        open.filter(|&queue| self.lane.outbound[queue].is_ready())
+        if !self.is_running() {
+            return self.guest.nic.as_ref().map_or(0, |nic| nic.ready_queues());
+        }
+        bits(self.guest.outbound, 0)
+            .filter(|&queue| self.lane.outbound[queue].is_ready())
             .fold(0, |mask, queue| mask | 1 << queue)
     }
 
@@ -186,6 +203,8 @@ impl LaneState {
         let faults_before = faults(&self.lane);
         if is_running {
             self.run_guest(link, ready);
+        } else if self.guest.nic.is_some() {
+            self.run_nic(link, ready);
         } else {
             self.turn_away(link);
         }
@@ -211,7 +230,10 @@ impl LaneState {
         }
         let sent = self.lane.counters.get(Counter::Sent);
         for queue in bits(ready, self.next_queue) {
-            self.run(link, self.guest.consumers[queue].into(), Work::Queue(queue));
+            match self.guest.consumers[queue] {
+                slot if slot == RAW_SLOT as u8 => self.run_raw(link, queue),
+                slot => self.run(link, slot.into(), Work::Queue(queue)),
+            }
             self.drained |= 1 << queue;
             self.next_queue = (queue as u32 + 1) % 64;
             if self.lane.counters.get(Counter::Sent) - sent >= Outbox::SENT as u64 {
@@ -343,28 +365,26 @@ impl LaneState {
     }
 
     fn take_unclaimed(&mut self, link: &mut Link<'_>, frame: &mut Frame) {
-        if self.network.answer(link, frame, &mut self.lane.counters) {
-            return;
+        if !self.network.answer(link, frame, &mut self.lane.counters) {
+            self.pass_up(frame);
         }
-        if !self.lane.inbound[RAW_QUEUE as usize].ring().is_open() {
-            return self.lane.counters.add(Counter::DropUnclaimed, 1);
-        }
-        frame.finish_checksums();
-        // The lane counts a failure.
-        let _ = self
-            .lane
-            .push(RAW_QUEUE as usize, frame.bytes().len(), |entry| {
-                _ = entry.write_bytes(0, frame.bytes())
-            });
     }
 
     #[inline(always)]
     pub fn may_need_ringing(&self) -> bool {
         self.lane.pushed | self.drained != 0
+            || self
+                .guest
+                .nic
+                .as_ref()
+                .is_some_and(|nic| nic.may_need_ringing)
     }
 
     /// Rings the guest if it sleeps on a queue that has changed. A full fence must come first.
     pub fn ring(&mut self, ringer: &mut Ringer) {
+        if let Some(nic) = &mut self.guest.nic {
+            self.lane.counters.add(Counter::Wakeups, nic.ring(ringer));
+        }
         let inbound = bits(std::mem::take(&mut self.lane.pushed), 0)
             .map(|queue| self.lane.inbound[queue].ring());
         let outbound = bits(std::mem::take(&mut self.drained), 0)
@@ -373,13 +393,7 @@ impl LaneState {
             .chain(outbound)
             .filter(|ring| ring.take_guest_sleeps())
             .count();
-        if let Some(call) = self
-            .guest
-            .bells
-            .as_ref()
-            .and_then(|bells| bells.call.as_ref())
-            .filter(|_| sleepers > 0)
-        {
+        if let Some(call) = self.guest.call.as_ref().filter(|_| sleepers > 0) {
             ringer.ring(call.as_fd());
             self.lane.counters.add(Counter::Wakeups, 1);
         }

@@ -105,7 +105,11 @@ impl Network {
             Route::Member(member) => {
                 let member = &link.switch.members[member];
                 frame.set_macs(member.mac, self.mac);
-                link.fabric.send_to_lane(member.lane_for(&frame), frame)
+                match self.port {
+                    // It may have moved to another host, with its MAC address.
+                    Some(port) if member.is_away() => link.fabric.send_to_port(port, frame),
+                    _ => link.fabric.send_to_lane(member.lane_for(&frame), frame),
+                }
             }
             Route::Group(port, mac) => {
                 frame.set_macs(mac, self.mac);
@@ -212,25 +216,33 @@ impl Network {
         }
     }
 
+    /// Deals with a frame if it is ARP or neighbour discovery, and says whether it was.
+    #[inline]
+    pub fn answer_discovery(
+        &mut self,
+        link: &mut Link<'_>,
+        frame: &Frame,
+        counters: &mut Counters,
+    ) -> bool {
+        let (Some(message), Some(port)) = (Message::read(frame), self.port) else {
+            return false;
+        };
+        let is_host = !message.sender.is_unspecified() && message.sender_mac[0] & 1 == 0;
+        if is_host {
+            self.neighbours
+                .learn(message.sender, message.sender_mac, link.now);
+            self.retry(link, counters);
+        }
+        // A function may have rewritten the question.
+        if message.is_question && self.owns(message.target) {
+            self.tell(link, port, message.answer(self.mac), message.sender_mac);
+        }
+        true
+    }
+
     /// Deals with a frame if it is the provider's business, and says whether it was.
     pub fn answer(&mut self, link: &mut Link<'_>, frame: &Frame, counters: &mut Counters) -> bool {
-        if let (Some(message), Some(port)) = (Message::read(frame), self.port) {
-            let is_host = !message.sender.is_unspecified() && message.sender_mac[0] & 1 == 0;
-            if is_host {
-                self.neighbours
-                    .learn(message.sender, message.sender_mac, link.now);
-                self.retry(link, counters);
-            }
-            // A function may have rewritten the question.
-            if message.is_question && self.owns(message.target) {
-                let answer = Message {
-                    is_question: false,
-                    sender: message.target,
-                    sender_mac: self.mac,
-                    target: message.sender,
-                };
-                self.tell(link, port, answer, message.sender_mac);
-            }
+        if self.answer_discovery(link, frame, counters) {
             return true;
         }
         let Some(ip) = frame

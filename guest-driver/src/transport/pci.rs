@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 
 use memmap2::MmapRaw;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use weft_abi::control::{RING_SIZE, VIRTIO_ID};
+use weft_abi::control::VIRTIO_ID;
 use weft_abi::{Plain, layout};
 
 use super::{Pages, SHARE_ADVICE, Transport, hugepages, wait};
-use crate::{Error, Result, virtqueue};
+use crate::virtqueue::{self, ENTRIES};
+use crate::{Error, Result};
 
 const DEVICES: &str = "/sys/bus/pci/devices";
 const VIRTIO_VENDOR: u16 = 0x1af4;
@@ -240,15 +241,15 @@ impl Transport for Pci {
         common.write(STATUS, FOUND | FEATURES_OK);
         for ring in 0..2 {
             common.write(QUEUE_SELECT, ring as u16);
-            if common.read::<u16>(QUEUE_SIZE) < RING_SIZE
+            if common.read::<u16>(QUEUE_SIZE) < ENTRIES
                 || common.read::<u8>(STATUS) & FEATURES_OK == 0
             {
                 return Err(Error::Unavailable(format!(
-                    "the device is not virtio 1.0 with two queues of {RING_SIZE}: check the \
+                    "the device is not virtio 1.0 with two queues of {ENTRIES}: check the \
                      hypervisor's arguments"
                 )));
             }
-            common.write(QUEUE_SIZE, RING_SIZE);
+            common.write(QUEUE_SIZE, ENTRIES);
             for (part, at) in virtqueue::parts(ring).into_iter().enumerate() {
                 let address = pages.pieces[0].address + at as u64;
                 common.write(QUEUE_ADDRESSES + 8 * part, address as u32);

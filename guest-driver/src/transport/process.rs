@@ -14,10 +14,11 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use vhost::vhost_user::Frontend;
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
-use weft_abi::control::{Piece, RING_SIZE};
+use weft_abi::control::Piece;
 
 use super::{Pages, Transport, borrow, wait};
-use crate::{Error, Result, virtqueue};
+use crate::virtqueue::{self, ENTRIES};
+use crate::{Error, Result};
 
 const VIRTIO_F_VERSION_1: u64 = 1 << 32;
 const RETRY: Duration = Duration::from_millis(20);
@@ -91,7 +92,7 @@ impl Process {
             self.kicks.iter().enumerate().try_for_each(|(ring, kick)| {
                 let [desc_table_addr, avail_ring_addr, used_ring_addr] =
                     virtqueue::parts(ring).map(|at| start + at as u64);
-                let (queue_size, queue_max_size) = (RING_SIZE, RING_SIZE);
+                let (queue_size, queue_max_size) = (ENTRIES, ENTRIES);
                 let addresses = VringConfigData {
                     queue_max_size,
                     queue_size,
@@ -101,7 +102,7 @@ impl Process {
                     avail_ring_addr,
                     log_addr: None,
                 };
-                frontend.set_vring_num(ring, RING_SIZE)?;
+                frontend.set_vring_num(ring, ENTRIES)?;
                 frontend.set_vring_addr(ring, &addresses)?;
                 frontend.set_vring_kick(ring, kick)?;
                 frontend.set_vring_call(ring, &self.call)

@@ -64,6 +64,22 @@ impl Backend {
         self.process = serve((self.launch)(), self.folder());
     }
 
+    pub fn config_file(&self) -> PathBuf {
+        self.folder().join("weft.toml")
+    }
+
+    /// How many descriptors, threads and shared mappings the backend has.
+    pub fn resources(&self) -> [usize; 3] {
+        let path = |name| format!("/proc/{}/{name}", self.process.id());
+        let count = |name| {
+            std::fs::read_dir(path(name))
+                .expect("the backend runs")
+                .count()
+        };
+        let maps = std::fs::read_to_string(path("maps")).expect("the backend runs");
+        [count("fd"), count("task"), maps.matches(" rw-s ").count()]
+    }
+
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }

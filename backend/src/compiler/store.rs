@@ -1,0 +1,123 @@
+//! Keeps images on disk, so that a restarted backend need not compile them again.
+//!
+//! An image is machine code for one build of Weft on one CPU. So the folder is named for the program
+//! file and the boot, and a file is believed only if this user wrote it, whole, under that name.
+
+use std::collections::HashMap;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::SystemTime;
+
+use weft_admission::digest;
+
+use super::job::Product;
+use crate::lock;
+
+pub struct Store {
+    folder: PathBuf,
+    held: Mutex<HashMap<String, Weak<Entry>>>,
+}
+
+/// Keeps a file for as long as its image is in memory.
+pub struct Entry {
+    store: Arc<Store>,
+    name: String,
+}
+
+fn short_digest(text: &str) -> String {
+    hex::encode(&digest(text.as_bytes())[..16])
+}
+
+fn seal(name: &str, body: &[u8]) -> [u8; 32] {
+    digest(&[name.as_bytes(), body].concat())
+}
+
+fn files(folder: &Path) -> io::Result<Vec<fs::DirEntry>> {
+    fs::read_dir(folder)?.collect()
+}
+
+impl Store {
+    /// Of what earlier runs have left, the `most` newest files are kept.
+    pub fn open(parent: &Path, most: usize) -> io::Result<Arc<Self>> {
+        let program = fs::metadata("/proc/self/exe")?;
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let build = (program.ino(), program.len(), program.modified()?, boot);
+        let folder = parent.join(short_digest(&format!("{build:?}")));
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&folder)?;
+        for other in files(parent)?.iter().filter(|other| other.path() != folder) {
+            let _ = fs::remove_dir_all(other.path());
+        }
+        let mut left = files(&folder)?;
+        left.sort_by_cached_key(|file| file.metadata().and_then(|facts| facts.modified()).ok());
+        for file in left.iter().rev().skip(most) {
+            let _ = fs::remove_file(file.path());
+        }
+        let held = Mutex::default();
+        Ok(Arc::new(Self { folder, held }))
+    }
+
+    /// `description` has all that an image depends on.
+    pub fn hold(self: &Arc<Self>, description: &str) -> Arc<Entry> {
+        let name = short_digest(description);
+        let mut held = lock(&self.held);
+        let place = held.entry(name.clone()).or_default();
+        let new = || {
+            Arc::new(Entry {
+                store: self.clone(),
+                name,
+            })
+        };
+        let entry = place.upgrade().unwrap_or_else(new);
+        *place = Arc::downgrade(&entry);
+        entry
+    }
+
+    pub fn read(&self, description: &str) -> Option<Product> {
+        let name = short_digest(description);
+        let mut file = File::options()
+            .read(true)
+            .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
+            .open(self.folder.join(&name))
+            .ok()?;
+        let facts = file.metadata().ok()?;
+        (facts.uid() == nix::unistd::geteuid().as_raw() && facts.mode() & 0o077 == 0)
+            .then_some(())?;
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).ok()?;
+        let (sealed, body) = bytes.split_first_chunk()?;
+        (*sealed == seal(&name, body)).then_some(())?;
+        let _ = file.set_modified(SystemTime::now());
+        serde_json::from_slice(body).ok()
+    }
+}
+
+impl Entry {
+    pub fn write(&self, product: &Product) -> io::Result<()> {
+        let (folder, body) = (&self.store.folder, serde_json::to_vec(product)?);
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(&seal(&self.name, &body))?;
+        file.write_all(&body)?;
+        file.persist(folder.join(&self.name))?;
+        Ok(())
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        let mut held = lock(&self.store.held);
+        // Someone may have asked for the name again since the last hold ended.
+        if held
+            .get(&self.name)
+            .is_some_and(|entry| entry.strong_count() == 0)
+        {
+            held.remove(&self.name);
+            let _ = fs::remove_file(self.store.folder.join(&self.name));
+        }
+    }
+}

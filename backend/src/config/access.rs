@@ -1,0 +1,73 @@
+//! Who may open a tenant's socket.
+
+use anyhow::{Context, Result};
+use nix::unistd::{Group, User};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// A user or a group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "a name in quotes, or a number")]
+pub enum Account {
+    Number(u32),
+    Name(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mode(u32);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Access {
+    pub owner: Option<Account>,
+    pub group: Option<Account>,
+    pub mode: Option<Mode>,
+}
+
+impl Serialize for Mode {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(&format_args!("{:04o}", self.0))
+    }
+}
+
+impl<'de> Deserialize<'de> for Mode {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let bits = match toml::Value::deserialize(from)? {
+            toml::Value::String(digits) => u32::from_str_radix(digits.trim(), 8).ok(),
+            toml::Value::Integer(bits) => bits.try_into().ok(),
+            _ => None,
+        };
+        // Connecting takes the right to write, so anything else is decimal by mistake.
+        let is_sensible = |bits: &u32| *bits <= 0o777 && bits & 0o600 == 0o600;
+        let advice = "not a mode that lets the owner connect: write it in octal and in quotes, \
+                      such as \"0660\"";
+        bits.filter(is_sensible)
+            .map(Self)
+            .ok_or_else(|| serde::de::Error::custom(advice))
+    }
+}
+
+impl Account {
+    fn id(&self, what: &str, look_up: impl Fn(&str) -> Option<u32>) -> Result<u32> {
+        match self {
+            Self::Number(id) => Ok(*id),
+            Self::Name(name) => look_up(name).or(name.parse().ok()).with_context(|| {
+                format!("there is no {what} {name:?} for a socket: create it, or name another")
+            }),
+        }
+    }
+}
+
+impl Access {
+    /// The owner's and the group's, where one is set.
+    pub fn ids(&self) -> Result<(Option<u32>, Option<u32>)> {
+        let user = |name: &str| Some(User::from_name(name).ok()??.uid.as_raw());
+        let group = |name: &str| Some(Group::from_name(name).ok()??.gid.as_raw());
+        let owner = self.owner.as_ref().map(|owner| owner.id("user", user));
+        let group = self.group.as_ref().map(|own| own.id("group", group));
+        Ok((owner.transpose()?, group.transpose()?))
+    }
+
+    pub fn bits(&self) -> u32 {
+        let usual = if self.group.is_some() { 0o660 } else { 0o600 };
+        self.mode.map_or(usual, |mode| mode.0)
+    }
+}

@@ -1,0 +1,51 @@
+//! The dirty log: one bit for each page of a migrating guest that the backend has written.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Release;
+
+use memmap2::{MmapOptions, MmapRaw};
+use nix::sys::eventfd::EventFd;
+use vhost::vhost_user::message::VhostUserLog;
+
+use super::bus::Watch;
+
+const PAGE: u64 = 4096;
+/// Enough for addresses up to 32 TiB.
+const MAX_BYTES: u64 = 1 << 30;
+
+pub struct Log {
+    _watch: Watch,
+    bits: MmapRaw,
+}
+
+impl Log {
+    /// `alarm` is signalled on a bus error.
+    pub fn map(place: &VhostUserLog, file: &File, alarm: &Arc<EventFd>) -> io::Result<Self> {
+        if place.mmap_size > MAX_BYTES {
+            return Err(io::Error::other("the dirty log is larger than 1 GiB"));
+        }
+        let bits = MmapOptions::new()
+            .offset(place.mmap_offset)
+            .len(place.mmap_size as usize)
+            .map_raw(file)?;
+        Ok(Self {
+            _watch: Watch::new(bits.as_ptr().addr(), bits.len(), alarm),
+            bits,
+        })
+    }
+
+    /// Comes after the writes. The hypervisor's log covers all of the guest's memory.
+    pub fn mark(&self, address: u64, length: u64) {
+        // SAFETY: the mapping lives as long as `self`, and atomics may be shared with anyone.
+        let bytes: &[AtomicU8] =
+            unsafe { std::slice::from_raw_parts(self.bits.as_ptr().cast(), self.bits.len()) };
+        let end = address.saturating_add(length).div_ceil(PAGE);
+        for page in address / PAGE..end.min(8 * bytes.len() as u64) {
+            bytes[page as usize / 8].fetch_or(1 << (page % 8), Release);
+        }
+    }
+}

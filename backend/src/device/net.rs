@@ -1,0 +1,82 @@
+//! An ordinary virtio-net device. The workers serve its rings themselves.
+
+use std::sync::Arc;
+
+use log::Level;
+use vhost::vhost_user::VhostUserProtocolFeatures;
+use weft_dataplane::{Lease, NicSetup};
+
+use super::setup::{Device, Offer, Setup, VERSION_1};
+use crate::host::Tenant;
+use crate::lock;
+
+/// The guest may leave checksums unfinished; and so may the device.
+const CHECKSUM: u64 = 1 << 0;
+const GUEST_CHECKSUM: u64 = 1 << 1;
+/// The hypervisor serves that queue itself.
+const CONTROL_QUEUE: u64 = 1 << 17;
+const MANY_QUEUES: u64 = 1 << 22;
+/// QEMU takes the number for pairs of rings, and Cloud Hypervisor for rings.
+const QUEUES: usize = 32;
+
+pub struct Net<'t> {
+    tenant: &'t Tenant,
+    lease: Option<Arc<Lease>>,
+}
+
+impl<'t> Net<'t> {
+    pub fn new(tenant: &'t Tenant) -> Self {
+        let config = &tenant.config;
+        let lease = Lease::new(
+            &config.addresses,
+            &config.gateways,
+            &config.nameservers,
+            tenant.mtu,
+        );
+        Self {
+            tenant,
+            lease: lease.map(Arc::new),
+        }
+    }
+}
+
+impl Device for Net<'_> {
+    /// With no dirty log on offer, hypervisors refuse to migrate the guest.
+    fn offer(&self) -> Offer {
+        Offer {
+            features: CHECKSUM | GUEST_CHECKSUM | CONTROL_QUEUE | MANY_QUEUES,
+            protocol_features: VhostUserProtocolFeatures::empty(),
+            queues: QUEUES as u64,
+            rings: 2 * QUEUES,
+            ring_size: 1 << 15,
+        }
+    }
+
+    fn update(&self, setup: &Setup) {
+        let tenant = self.tenant;
+        let every_other = |first| -> Vec<_> {
+            let rings = (first..setup.rings.len()).step_by(2);
+            rings.map(|ring| setup.live(ring).cloned()).collect()
+        };
+        let (receive, transmit) = (every_other(0), every_other(1));
+        let runs = receive.iter().chain(&transmit).any(Option::is_some);
+        let ran = std::mem::replace(&mut lock(&tenant.guest).is_started, runs);
+        if !runs {
+            return ran.then(|| tenant.lanes.reset(None)).unwrap_or(());
+        }
+        let ram = setup.table.ram();
+        match (ran, ram.0.is_empty()) {
+            (false, true) => tenant.log.log(Level::Warn, super::memory::NOT_IN_RAM),
+            (false, false) => tenant.log.log(Level::Info, "the guest has started"),
+            _ => {}
+        }
+        tenant.lanes.set_nic(&NicSetup {
+            ram,
+            receive,
+            transmit,
+            lease: self.lease.clone(),
+            is_legacy: setup.features & VERSION_1 == 0,
+            takes_unfinished_checksums: setup.features & GUEST_CHECKSUM != 0,
+        });
+    }
+}

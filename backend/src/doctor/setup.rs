@@ -1,0 +1,166 @@
+//! What a config asks of the host, apart from its ports.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+
+use anyhow::Context;
+use nix::sched::sched_getaffinity;
+use nix::sys::resource::{Resource, getrlimit};
+use nix::unistd::{AccessFlags, Pid, User, access};
+use weft_dataplane::{Keys, Window};
+
+use super::Report;
+use crate::config::{Access, Config};
+use crate::operator::{self, Request};
+use crate::{certificate, sockets};
+
+/// A tenant's socket, connection, eventfds and memory regions, with room to spare.
+const DESCRIPTORS_EACH: u64 = 32;
+
+fn check_folder(config: &Config, report: &mut Report) {
+    let folder = std::path::absolute(&config.runtime_dir).unwrap_or_default();
+    let Some(nearest) = folder.ancestors().find(|path| path.exists()) else {
+        return;
+    };
+    let shown = nearest.display();
+    if !nearest.is_dir() || access(nearest, AccessFlags::W_OK | AccessFlags::X_OK).is_err() {
+        return report.problem(
+            format!("{shown} is not a folder that this user can write"),
+            "run as the backend's user, or set another `runtime_dir`",
+        );
+    }
+    let is_for_others = config
+        .tenants
+        .iter()
+        .any(|tenant| config.access_of(tenant) != Access::default());
+    let is_shut =
+        |path: &&std::path::Path| path.metadata().is_ok_and(|facts| facts.mode() & 0o011 == 0);
+    if let Some(shut) = folder.ancestors().find(is_shut).filter(|_| is_for_others) {
+        let shut = shut.display();
+        report.warning(
+            format!("other users cannot reach the sockets through {shut}"),
+            format!("chmod a+x {shut}"),
+        );
+    }
+    if !is_for_others && User::from_name("libvirt-qemu").is_ok_and(|user| user.is_some()) {
+        report.warning(
+            "libvirt runs QEMU as libvirt-qemu, which may not open the sockets",
+            "set `socket_owner = \"libvirt-qemu\"`",
+        );
+    }
+    match operator::ask(&folder, &Request::Status) {
+        Ok(status) => {
+            report.fine(format!("a backend is serving in {}", folder.display()));
+            check_running(config, &status, report);
+        }
+        Err(_) if sockets::is_live(&operator::socket(&folder)) => {}
+        Err(_) => report.fine(format!("{} is free for a backend", folder.display())),
+    }
+}
+
+fn check_running(config: &Config, status: &serde_json::Value, report: &mut Report) {
+    for name in config.tenants.iter().map(|tenant| &tenant.name) {
+        let mut served = status["tenants"].as_array().into_iter().flatten();
+        let Some(tenant) = served.find(|tenant| tenant["name"] == **name) else {
+            report.warning(
+                format!("the running backend has no tenant `{name}`"),
+                "restart it, to read the config again",
+            );
+            continue;
+        };
+        if tenant["state"] == "quarantined" || tenant["quarantined_programs"].get(0).is_some() {
+            report.warning(
+                format!("tenant `{name}`, or a program of its, is quarantined"),
+                format!("see `weft status`, and then run `weft release {name}`"),
+            );
+        }
+    }
+}
+
+fn check_sockets(config: &Config, report: &mut Report) {
+    let mut seen = BTreeSet::new();
+    for tenant in &config.tenants {
+        let ids = config.access_of(tenant).ids();
+        if ids
+            .as_ref()
+            .is_err_and(|error| seen.insert(error.to_string()))
+        {
+            report.check(ids.with_context(|| format!("tenant `{}`", tenant.name)));
+        }
+        let path = config.socket_of(tenant);
+        if path
+            .symlink_metadata()
+            .is_ok_and(|facts| !facts.file_type().is_socket())
+        {
+            report.problem(
+                format!("{} exists, and is not a socket", path.display()),
+                "remove it",
+            );
+        }
+    }
+}
+
+fn check_resources(config: &Config, report: &mut Report) {
+    let Ok(allowed) = sched_getaffinity(Pid::from_raw(0)) else {
+        return;
+    };
+    let online = std::thread::available_parallelism().map_or(1, usize::from);
+    for &core in config
+        .cores
+        .iter()
+        .filter(|&&core| allowed.is_set(core) != Ok(true))
+    {
+        let is_there = std::path::Path::new(&format!("/sys/devices/system/cpu/cpu{core}")).exists();
+        match is_there {
+            true => report.warning(
+                format!("this process is not scheduled on core {core}"),
+                "if it is not isolated on purpose, list another in `cores`",
+            ),
+            false => report.problem(
+                format!("there is no core {core}"),
+                "list in `cores` only those that `lscpu` shows",
+            ),
+        }
+    }
+    if config.cores.is_empty() && config.worker_count() > online {
+        report.warning(
+            format!("{} workers share {online} cores", config.worker_count()),
+            "lower `workers`",
+        );
+    }
+    let tenants = config.tenants.len();
+    let (needed, limit) = (
+        DESCRIPTORS_EACH * (tenants as u64 + 4),
+        getrlimit(Resource::RLIMIT_NOFILE),
+    );
+    if let Some((_, most)) = limit.ok().filter(|&(_, most)| most < needed) {
+        report.problem(
+            format!("the backend may open {most} files, and could need {needed}"),
+            "raise `ulimit -Hn`",
+        );
+    }
+    report.check(Window::reserve(tenants, None).map_err(Into::into));
+    if config.protection_keys {
+        report.check(Keys::take().map_err(Into::into));
+    }
+}
+
+pub fn check(config: &Config, report: &mut Report) {
+    check_folder(config, report);
+    check_sockets(config, report);
+    check_resources(config, report);
+    let admission = &config.admission;
+    for files in [&admission.trusted_keys, &admission.revoked_keys] {
+        report.check(certificate::public_keys(files).map_err(Into::into));
+    }
+    if let Some(missing) = admission
+        .registry
+        .as_ref()
+        .filter(|folder| !folder.is_dir())
+    {
+        report.warning(
+            format!("the registry {} does not exist", missing.display()),
+            "`weft registry push` makes it",
+        );
+    }
+}

@@ -1,0 +1,128 @@
+//! The backend's hold on its folder, and the sockets that it makes there.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt, lchown};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use nix::errno::Errno;
+use nix::sys::socket::{
+    AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, connect, listen, socket,
+};
+
+use crate::config::Access;
+
+/// How long a backend that was just killed may take to let go of the folder.
+const DYING: Duration = Duration::from_secs(1);
+
+/// Dropping it removes the sockets.
+pub struct Sockets {
+    paths: Vec<PathBuf>,
+    _lock: File,
+}
+
+/// Makes the folder if it is missing.
+pub fn open_folder(folder: &Path) -> Result<File> {
+    let make = || {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o755)
+            .create(folder)?;
+        // Hypervisors of other users must get through it, whatever the umask.
+        fs::set_permissions(folder, Permissions::from_mode(0o755))
+    };
+    let open = File::open(folder).or_else(|_| make().and_then(|()| File::open(folder)));
+    open.with_context(|| {
+        format!(
+            "cannot use {}: set `runtime_dir` to a folder that this user can write",
+            folder.display()
+        )
+    })
+}
+
+/// False only if it is certain that nobody listens.
+pub fn is_live(path: &Path) -> bool {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let probe = socket(AddressFamily::Unix, SockType::Stream, flags, None);
+    let outcome = probe.and_then(|probe| connect(probe.as_raw_fd(), &UnixAddr::new(path)?));
+    !matches!(outcome, Err(Errno::ECONNREFUSED | Errno::ENOENT))
+}
+
+fn clear_the_way(path: &Path) -> Result<()> {
+    let (shown, started) = (path.display(), Instant::now());
+    match fs::symlink_metadata(path) {
+        Ok(old) if old.file_type().is_socket() => {}
+        Ok(_) => bail!("{shown} exists, and is not a socket: remove it, or choose another path"),
+        Err(_) => return Ok(()),
+    }
+    while is_live(path) {
+        if started.elapsed() > DYING {
+            bail!("another program is listening on {shown}: stop it, or choose another path");
+        }
+        std::thread::sleep(DYING / 20);
+    }
+    fs::remove_file(path).with_context(|| format!("cannot replace the stale socket {shown}"))
+}
+
+/// Gives a socket its owner, group and mode.
+pub fn grant(path: &Path, access: &Access) -> Result<()> {
+    let (owner, group) = access.ids()?;
+    let granted = lchown(path, owner, group)
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(access.bits())));
+    granted.with_context(|| {
+        format!(
+            "cannot give {} its `socket_owner` and `socket_group`: run as root, or as a member of \
+             that group",
+            path.display()
+        )
+    })
+}
+
+impl Sockets {
+    pub fn claim(folder: &Path) -> Result<Self> {
+        let (lock, started) = (open_folder(folder)?, Instant::now());
+        loop {
+            match lock.try_lock() {
+                Err(TryLockError::WouldBlock) if started.elapsed() < DYING => {
+                    std::thread::sleep(Duration::from_millis(2))
+                }
+                Err(TryLockError::WouldBlock) => bail!(
+                    "another backend is using {}: stop it, or set another `runtime_dir`",
+                    folder.display()
+                ),
+                locked => break locked?,
+            }
+        }
+        Ok(Self {
+            paths: Vec::new(),
+            _lock: lock,
+        })
+    }
+
+    /// Nobody can connect before the socket has its permissions.
+    pub fn listen(&mut self, path: PathBuf, access: &Access) -> Result<UnixListener> {
+        clear_the_way(&path)?;
+        let socket = socket(
+            AddressFamily::Unix,
+            SockType::Stream,
+            SockFlag::SOCK_CLOEXEC,
+            None,
+        )?;
+        UnixAddr::new(&path)
+            .and_then(|address| bind(socket.as_raw_fd(), &address))
+            .with_context(|| format!("cannot listen on {}", path.display()))?;
+        self.paths.push(path.clone());
+        grant(&path, access)?;
+        listen(&socket, Backlog::MAXCONN)?;
+        Ok(socket.into())
+    }
+}
+
+impl Drop for Sockets {
+    fn drop(&mut self) {
+        self.paths.iter().for_each(|path| _ = fs::remove_file(path));
+    }
+}

@@ -1,0 +1,166 @@
+//! Whole frames to and from a guest's own network stack: over virtio-net, or the raw queues.
+//!
+//! The link ends here. The guest's questions about it are answered on the spot, and its packets
+//! are routed like a handler's.
+
+use weft_abi::Counter;
+use weft_abi::queue::RAW_QUEUE;
+use weft_runtime::wire::Mac;
+use weft_runtime::{Buffer, Frame};
+
+use super::network::Link;
+use super::{LaneState, bits, source};
+use crate::dhcp;
+use crate::discovery::Message;
+use crate::dpdk::BURST;
+use crate::nic::offload;
+
+/// What the guest is told for every address but its own.
+const ANY_NEIGHBOUR: Mac = *b"\x02weft\x00";
+
+impl LaneState {
+    /// Gives the guest a copy of the frame.
+    #[inline]
+    pub(super) fn pass_up(&mut self, frame: &mut Frame) {
+        let counters = &mut self.lane.counters;
+        if let Some(nic) = &mut self.guest.nic {
+            return counters.add(nic.give(frame).err().unwrap_or(Counter::Pushed), 1);
+        }
+        if !self.lane.inbound[RAW_QUEUE as usize].ring().is_open() {
+            return counters.add(Counter::DropUnclaimed, 1);
+        }
+        offload::notice_unfinished(frame);
+        frame.finish_checksums();
+        // The lane counts a failure.
+        let _ = self
+            .lane
+            .push(RAW_QUEUE as usize, frame.bytes().len(), |entry| {
+                _ = entry.write_bytes(0, frame.bytes())
+            });
+    }
+
+    /// Sends on a parsed frame of the guest's, or answers it.
+    #[inline(always)]
+    fn pass_down(&mut self, link: &mut Link<'_>, frame: Frame) {
+        let wants_lease = self.guest.nic.is_some() && dhcp::is_request(&frame);
+        if wants_lease || Message::read(&frame).is_some() {
+            self.answer_guest(link, &frame);
+            return link.fabric.recycle(frame);
+        }
+        let counters = &mut self.lane.counters;
+        match source::check(&frame, &self.network, self.lane.mtu as usize) {
+            Ok(()) => {
+                counters.add(Counter::Sent, 1);
+                self.network.send(link, frame, counters);
+            }
+            Err(reason) => {
+                counters.add(reason, 1);
+                link.fabric.recycle(frame);
+            }
+        }
+    }
+
+    #[cold]
+    fn answer_guest(&mut self, link: &mut Link<'_>, frame: &Frame) {
+        let Some(buffer) = link.fabric.outbox.take() else {
+            return self.lane.counters.add(Counter::DropNoBuffer, 1);
+        };
+        // A question without a sender checks that an address is free, and silence says that it is.
+        let wants_answer = |message: &Message| {
+            message.is_question
+                && !message.sender.is_unspecified()
+                && message.sender != message.target
+                && !self.network.owns(message.target)
+        };
+        let lease = self.guest.nic.as_ref().and_then(|nic| nic.lease.as_ref());
+        let answer = match (Message::read(frame), lease) {
+            (Some(question), _) if wants_answer(&question) => Ok(question
+                .answer(ANY_NEIGHBOUR)
+                .write(buffer, question.sender_mac)),
+            (None, Some(lease)) => lease.answer(frame, ANY_NEIGHBOUR, buffer),
+            _ => Err(buffer),
+        };
+        match answer {
+            Ok(mut answer) => {
+                self.pass_up(&mut answer);
+                link.fabric.recycle(answer);
+            }
+            Err(buffer) => link.fabric.recycle(Frame::new(buffer, 0)),
+        }
+    }
+
+    /// Takes a burst of frames. `next` fills and parses one, or returns false if there is none.
+    #[inline(always)]
+    fn take_burst(
+        &mut self,
+        link: &mut Link<'_>,
+        mut next: impl FnMut(&mut Self, &mut Frame) -> Result<bool, Counter>,
+    ) {
+        link.fabric.refill();
+        for _ in 0..BURST {
+            let Some(buffer) = link.fabric.outbox.take() else {
+                return;
+            };
+            let mut frame = Frame::new(buffer, Buffer::FRAME);
+            match next(self, &mut frame) {
+                Ok(true) => {
+                    self.lane.counters.add(Counter::Consumed, 1);
+                    self.pass_down(link, frame);
+                }
+                Ok(false) => return link.fabric.recycle(frame),
+                Err(reason) => {
+                    self.lane.counters.add(reason, 1);
+                    link.fabric.recycle(frame);
+                    if reason == Counter::DropQueueCorrupt {
+                        return;
+                    }
+                }
+            }
+        }
+    }
+
+    /// A visit to a lane whose guest has a virtio-net device.
+    pub(super) fn run_nic(&mut self, link: &mut Link<'_>, ready: u64) {
+        let mut frames = std::mem::take(&mut self.frames);
+        for mut frame in frames.drain(..) {
+            if !self
+                .network
+                .answer_discovery(link, &frame, &mut self.lane.counters)
+            {
+                self.pass_up(&mut frame);
+            }
+            link.fabric.recycle(frame);
+        }
+        self.frames = frames;
+        for queue in bits(ready, self.next_queue).take(2) {
+            self.next_queue = (queue as u32 + 1) % 64;
+            self.take_burst(link, |state, frame| {
+                let nic = state.guest.nic.as_mut();
+                nic.map_or(Ok(false), |nic| nic.take(queue, frame))
+            });
+        }
+        self.guest.nic.iter_mut().for_each(|nic| nic.publish());
+    }
+
+    /// Sends a burst from an outbound queue that holds frames.
+    #[inline(never)]
+    pub(super) fn run_raw(&mut self, link: &mut Link<'_>, queue: usize) {
+        self.take_burst(link, |state, frame| {
+            let consumer = &mut state.lane.outbound[queue];
+            let Ok(entry) = consumer.peek() else {
+                state.guest.outbound &= !(1 << queue);
+                return Err(Counter::DropQueueCorrupt);
+            };
+            let Some(entry) = entry else {
+                return Ok(false);
+            };
+            let copied = frame.share().copy_from(0, entry);
+            consumer.advance(entry);
+            copied.ok_or(Counter::DropTooBig)?;
+            frame.truncate(entry.len());
+            frame.parse().ok_or(Counter::DropMalformed)?;
+            Ok(true)
+        });
+        self.lane.outbound[queue].release();
+    }
+}

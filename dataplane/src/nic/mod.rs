@@ -1,0 +1,204 @@
+//! An ordinary virtio-net device: one lane's share of its queues.
+
+pub mod offload;
+mod ring;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use weft_abi::{Counter, Plain};
+use weft_runtime::wire::{Ethernet, Mac};
+use weft_runtime::{Buffer, Frame};
+
+use self::offload::NetHeader;
+use self::ring::Virtqueue;
+pub use self::ring::{GuestRam, RingSetup};
+use crate::bell::Ringer;
+use crate::dhcp::Lease;
+
+/// The rings of a virtio-net device that are running.
+#[derive(Clone, Default)]
+pub struct NicSetup {
+    pub ram: GuestRam,
+    /// Both are by queue number, up to 64.
+    pub receive: Vec<Option<RingSetup>>,
+    pub transmit: Vec<Option<RingSetup>>,
+    pub lease: Option<Arc<Lease>>,
+    /// The driver is older than virtio 1.0.
+    pub is_legacy: bool,
+    pub takes_unfinished_checksums: bool,
+}
+
+/// The address that the guest last sent from, or zero. Only the guest ever sees it.
+#[derive(Default)]
+pub struct GuestMac(AtomicU64);
+
+impl GuestMac {
+    #[inline(always)]
+    fn get(&self) -> Option<Mac> {
+        let [mac @ .., _, _] = self.0.load(Relaxed).to_ne_bytes();
+        Some(mac).filter(|mac| *mac != [0; 6])
+    }
+
+    #[inline(always)]
+    fn learn(&self, mac: Mac) {
+        if self.get() != Some(mac) {
+            let [a, b, c, d, e, f] = mac;
+            self.0
+                .store(u64::from_ne_bytes([a, b, c, d, e, f, 0, 0]), Relaxed);
+        }
+    }
+}
+
+pub struct Nic {
+    ram: GuestRam,
+    receive: Vec<Virtqueue>,
+    transmit: Vec<Virtqueue>,
+    header_size: usize,
+    takes_unfinished: bool,
+    guest_mac: Arc<GuestMac>,
+    pub lease: Option<Arc<Lease>>,
+    /// How many of the tenant's lanes have a receive queue.
+    pub receiving_lanes: usize,
+    pub may_need_ringing: bool,
+}
+
+impl Nic {
+    /// The rings are dealt out to the lanes in turn. One outside the guest's memory is left out.
+    pub fn new(setup: &NicSetup, (lane, lanes): (usize, usize), mac: &Arc<GuestMac>) -> Box<Self> {
+        let share = |rings: &[Option<RingSetup>]| {
+            let own = rings.iter().skip(lane).step_by(lanes).take(64).flatten();
+            own.filter_map(|ring| Virtqueue::new(&setup.ram, ring))
+                .collect()
+        };
+        let receiving = setup.receive.iter().take_while(|ring| ring.is_some());
+        let left_out = if setup.is_legacy { size_of::<u16>() } else { 0 };
+        Box::new(Self {
+            ram: setup.ram.clone(),
+            receive: share(&setup.receive),
+            transmit: share(&setup.transmit),
+            header_size: size_of::<NetHeader>() - left_out,
+            takes_unfinished: setup.takes_unfinished_checksums,
+            guest_mac: mac.clone(),
+            receiving_lanes: receiving.count().clamp(1, lanes),
+            lease: setup.lease.clone(),
+            may_need_ringing: true,
+        })
+    }
+
+    fn rings(&mut self) -> impl Iterator<Item = &mut Virtqueue> {
+        self.receive.iter_mut().chain(&mut self.transmit)
+    }
+
+    /// Takes up the rings where they were left.
+    pub fn resume(&mut self) {
+        self.rings().for_each(Virtqueue::resume);
+    }
+
+    /// The eventfds that are to wake the worker.
+    pub fn kicks(&self) -> impl Iterator<Item = &OwnedFd> {
+        self.transmit
+            .iter()
+            .filter_map(|ring| ring.setup.kick.as_deref())
+    }
+
+    pub fn set_host_sleeps(&self, sleeps: bool) {
+        self.transmit
+            .iter()
+            .for_each(|ring| ring.want_kicks(sleeps));
+    }
+
+    /// One bit for each transmit queue that holds a frame.
+    pub fn ready_queues(&self) -> u64 {
+        let rings = self.transmit.iter().enumerate();
+        rings.fold(0, |mask, (index, ring)| {
+            mask | u64::from(ring.is_ready()) << index
+        })
+    }
+
+    /// Copies the guest's next frame into `frame`, which spans a whole buffer, and parses it.
+    /// Returns false if the queue is empty.
+    #[inline(always)]
+    pub fn take(&mut self, queue: usize, frame: &mut Frame) -> Result<bool, Counter> {
+        let ring = &mut self.transmit[queue];
+        let Some(head) = ring.peek()? else {
+            return Ok(false);
+        };
+        let (mut header, mut length) = ([0; size_of::<NetHeader>()], 0);
+        let mut unread = &mut header[..self.header_size];
+        let sound = ring.walk(&self.ram, (head, false), |buffer| {
+            let first = unread.len().min(buffer.len());
+            let part = unread.split_off_mut(..first).unwrap_or_default();
+            buffer.read_bytes(0, part);
+            let rest = buffer.skip(first).unwrap_or_default();
+            let fits = frame.share().copy_from(length, rest).is_some();
+            length += rest.len();
+            fits
+        });
+        ring.advance(head, 0);
+        sound.ok_or(Counter::DropQueueCorrupt)?;
+        if length > Buffer::FRAME {
+            return Err(Counter::DropTooBig);
+        }
+        frame.truncate(length);
+        let accepted = NetHeader::read(&header, 0).and_then(|header| header.accept(frame));
+        let ethernet = accepted.and_then(|()| Ethernet::read(frame.bytes(), 0));
+        self.guest_mac
+            .learn(ethernet.ok_or(Counter::DropMalformed)?.source);
+        Ok(true)
+    }
+
+    /// Copies a frame into a receive queue. A flow keeps to one.
+    #[inline(always)]
+    pub fn give(&mut self, frame: &mut Frame) -> Result<(), Counter> {
+        let queue = match self.receive.len() {
+            0 => return Err(Counter::DropQueueClosed),
+            1 => 0,
+            // The lane was picked by the hash's high bits, so these are its low ones.
+            count => frame
+                .flow()
+                .map_or(0, |(_, flow)| flow.lane(1 << 16) as usize % count),
+        };
+        let ring = &mut self.receive[queue];
+        let head = ring.peek()?.ok_or(Counter::DropQueueFull)?;
+        let header = NetHeader::offer(frame, self.takes_unfinished);
+        if let Some(mac) = self.guest_mac.get() {
+            mac.write(frame.bytes_mut(), 0);
+        }
+        let mut unwritten = [&header.as_bytes()[..self.header_size], frame.bytes()];
+        let sound = ring.walk(&self.ram, (head, true), |buffer| {
+            let mut at = 0;
+            for bytes in &mut unwritten {
+                let part;
+                (part, *bytes) = bytes.split_at(bytes.len().min(buffer.len() - at));
+                buffer.write_bytes(at, part);
+                at += part.len();
+            }
+            !unwritten[1].is_empty()
+        });
+        if sound.is_none() {
+            ring.advance(head, 0);
+            return Err(Counter::DropQueueCorrupt);
+        }
+        if !unwritten[1].is_empty() {
+            return Err(Counter::DropTooBig);
+        }
+        ring.advance(head, self.header_size + frame.bytes().len());
+        Ok(())
+    }
+
+    /// Ends a visit.
+    pub fn publish(&mut self) {
+        let news = self.rings().fold(false, |news, ring| news | ring.publish());
+        self.may_need_ringing = news;
+    }
+
+    /// Returns how many interrupts were sent. A full fence must come first.
+    pub fn ring(&mut self, ringer: &mut Ringer) -> u64 {
+        self.may_need_ringing = false;
+        let calls = self.rings().filter_map(Virtqueue::take_call);
+        calls.map(|call| ringer.ring(call.as_fd())).count() as u64
+    }
+}

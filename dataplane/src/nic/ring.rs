@@ -1,0 +1,203 @@
+//! A split virtqueue in a guest's memory. Buffers are used in the order offered, so the used index
+//! is all the state that there is.
+#![allow(unsafe_code)]
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use weft_abi::{Counter, layout};
+use weft_runtime::Shared;
+
+use crate::program::Memory;
+
+const HAS_NEXT: u16 = 1;
+const DEVICE_WRITES: u16 = 2;
+const INDIRECT: u16 = 4;
+/// In either ring's flags: its writer wants no signal.
+const QUIET: u16 = 1;
+const FLAGS_AT: usize = 0;
+const INDEX_AT: usize = 2;
+const ENTRIES_AT: usize = 4;
+/// The most descriptors in a chain. Linux uses up to 19.
+const LONGEST: usize = 64;
+
+layout! {
+    struct Descriptor {
+        address: u64,
+        length: u32,
+        flags: u16,
+        next: u16,
+    }
+
+    struct Used {
+        head: u32,
+        length: u32,
+    }
+}
+
+/// A guest's memory: each region, with its guest-physical address.
+#[derive(Clone, Default)]
+pub struct GuestRam(pub Vec<(u64, Memory)>);
+
+impl GuestRam {
+    #[inline(always)]
+    fn bytes(&self, address: u64, length: usize) -> Option<Shared<'_>> {
+        self.0.iter().find_map(|(start, region)| {
+            let offset = address.checked_sub(*start)?;
+            region.bytes().range(offset as usize, length)
+        })
+    }
+
+    fn part(&self, address: u64, length: usize) -> Option<Memory> {
+        let part = self.0.iter().find_map(|(start, region)| {
+            region.range(address.checked_sub(*start)? as usize, length)
+        });
+        part.filter(|part| part.bytes().start().cast::<u16>().is_aligned())
+    }
+}
+
+/// Where a ring lies, and its eventfds.
+#[derive(Clone, Default)]
+pub struct RingSetup {
+    /// A power of two.
+    pub size: u16,
+    pub descriptors: u64,
+    pub available: u64,
+    pub used: u64,
+    pub kick: Option<Arc<OwnedFd>>,
+    pub call: Option<Arc<OwnedFd>>,
+}
+
+pub struct Virtqueue {
+    descriptors: Memory,
+    available: Memory,
+    used: Memory,
+    pub setup: RingSetup,
+    next: u16,
+    /// The available index, when it was last read.
+    offered: u16,
+    published: u16,
+    /// The guest has not been told of what was published.
+    has_news: bool,
+    is_broken: bool,
+}
+
+#[inline(always)]
+fn word(part: &Memory, offset: usize) -> &AtomicU16 {
+    debug_assert!(offset <= INDEX_AT && part.bytes().len() >= ENTRIES_AT);
+    // SAFETY: both rings start with these two words, and `GuestRam::part` checked the alignment.
+    unsafe { part.bytes().start().add(offset).cast().as_ref() }
+}
+
+impl Virtqueue {
+    /// Nothing if the ring is not in the guest's memory. That memory is not touched yet.
+    pub fn new(ram: &GuestRam, setup: &RingSetup) -> Option<Self> {
+        let size = usize::from(setup.size);
+        size.is_power_of_two().then_some(())?;
+        Some(Self {
+            descriptors: ram.part(setup.descriptors, size * size_of::<Descriptor>())?,
+            available: ram.part(setup.available, ENTRIES_AT + size * size_of::<u16>())?,
+            used: ram.part(setup.used, ENTRIES_AT + size * size_of::<Used>())?,
+            setup: setup.clone(),
+            next: 0,
+            offered: 0,
+            published: 0,
+            // A backend that died may have left an interrupt unsent.
+            has_news: true,
+            is_broken: false,
+        })
+    }
+
+    pub fn resume(&mut self) {
+        let used = word(&self.used, INDEX_AT).load(Relaxed);
+        (self.next, self.offered, self.published) = (used, used, used);
+        self.want_kicks(false);
+    }
+
+    pub fn want_kicks(&self, wanted: bool) {
+        word(&self.used, FLAGS_AT).store(if wanted { 0 } else { QUIET }, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        !self.is_broken && word(&self.available, INDEX_AT).load(Relaxed) != self.next
+    }
+
+    #[inline(always)]
+    fn slot(&self, index: u16) -> usize {
+        (index & (self.setup.size - 1)).into()
+    }
+
+    /// The head of the oldest chain on offer. An impossible index stops the ring for good.
+    #[inline(always)]
+    pub fn peek(&mut self) -> Result<Option<u16>, Counter> {
+        if self.next == self.offered && !self.is_broken {
+            let offered = word(&self.available, INDEX_AT).load(Acquire);
+            match offered.wrapping_sub(self.next) > self.setup.size {
+                true => self.is_broken = true,
+                false => self.offered = offered,
+            }
+        }
+        if self.is_broken {
+            return Err(Counter::DropQueueCorrupt);
+        }
+        let entry = ENTRIES_AT + self.slot(self.next) * size_of::<u16>();
+        Ok((self.next != self.offered)
+            .then(|| self.available.bytes().read(entry))
+            .flatten())
+    }
+
+    /// Hands a chain's buffers to `visit` until it returns false. Nothing if the chain is unsound.
+    #[inline(always)]
+    pub fn walk(
+        &self,
+        ram: &GuestRam,
+        (head, writable): (u16, bool),
+        mut visit: impl FnMut(Shared<'_>) -> bool,
+    ) -> Option<()> {
+        let mut index = head;
+        for _ in 0..LONGEST {
+            let at = usize::from(index) * size_of::<Descriptor>();
+            let descriptor: Descriptor = self.descriptors.bytes().read(at)?;
+            let wanted = if writable { DEVICE_WRITES } else { 0 };
+            (descriptor.flags & (DEVICE_WRITES | INDIRECT) == wanted).then_some(())?;
+            let buffer = ram.bytes(descriptor.address, descriptor.length as usize)?;
+            if !visit(buffer) || descriptor.flags & HAS_NEXT == 0 {
+                return Some(());
+            }
+            index = descriptor.next;
+        }
+        None
+    }
+
+    /// Finishes with the chain that [`Virtqueue::peek`] gave.
+    #[inline(always)]
+    pub fn advance(&mut self, head: u16, written: usize) {
+        let used = Used {
+            head: head.into(),
+            length: written as u32,
+        };
+        let entry = ENTRIES_AT + self.slot(self.next) * size_of::<Used>();
+        self.used.bytes().write(entry, &used);
+        self.next = self.next.wrapping_add(1);
+    }
+
+    /// Hands the finished chains back. Returns true if the guest may need an interrupt.
+    #[inline(always)]
+    pub fn publish(&mut self) -> bool {
+        if std::mem::replace(&mut self.published, self.next) != self.next {
+            word(&self.used, INDEX_AT).store(self.next, Release);
+            self.has_news = true;
+        }
+        self.has_news
+    }
+
+    /// The eventfd to signal, if the guest waits for what was published. A full fence comes first.
+    pub fn take_call(&mut self) -> Option<&OwnedFd> {
+        let is_due = std::mem::take(&mut self.has_news)
+            && word(&self.available, FLAGS_AT).load(Relaxed) & QUIET == 0;
+        self.setup.call.as_deref().filter(|_| is_due)
+    }
+}

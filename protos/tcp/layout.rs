@@ -20,7 +20,7 @@ constants! {
     MAX_BUFFER = (STREAM_PAGES - 3) * PAGE_SIZE;
     WINDOW_SHIFT = 4;
     CACHE_PAGES = 128;
-    MAX_RANGES = 8;
+    MAX_RANGES = 16;
     /// The inbound queue of a connection that nobody has adopted.
     NO_QUEUE = 63;
 
@@ -214,7 +214,9 @@ layout! {
         event_at: u64,
         /// When the data sent so far will have left, at the pacing rate.
         paced_until: u64,
-        challenged_at: u64,
+        /// These two are in units of 1,024 ns, and wrap.
+        challenged_at: u32,
+        check_at: u32,
 
         /// Recovery ends when this is acknowledged.
         recover: u32,
@@ -222,6 +224,7 @@ layout! {
         lost: u32,
         resent: u32,
         /// What was resent below `check_resent` is lost again if data after `check_next` arrives.
+        /// If it arrives itself, and was sent at `check_at`, the rest below `check_next` is lost.
         check_resent: u32,
         check_next: u32,
         duplicates: u32,
@@ -232,8 +235,6 @@ layout! {
         ahead: Ranges,
         /// The congestion controller's own. It starts as zeros.
         congestion: [u64; 4],
-        /// For later versions. It also makes the size an odd number of cache lines.
-        reserved: [u64; 8],
     }
 
     /// A key of `flows`, whose value is the connection's index.

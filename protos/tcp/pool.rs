@@ -55,6 +55,7 @@ impl<'a> Pool<'a> {
     }
 
     /// The pages on the shared list.
+    #[inline(always)]
     pub fn spare(&self) -> u32 {
         u32::from((self.free.load(Relaxed) >> 16) as u16)
     }
@@ -98,7 +99,8 @@ impl<'a> Pool<'a> {
         if page == 0 {
             return;
         }
-        if held >= self.cache_limit {
+        // Through the cache, pages that were kept back for receiving would go to sending.
+        if held >= self.cache_limit || self.spare() < self.count / 4 {
             return self.give_shared(page);
         }
         field!(cache, Cache.pages).set(held, page);

@@ -57,7 +57,7 @@ impl Connection {
 }
 
 /// A hint to look again. Events can repeat, and can name a handle that has since been closed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Event {
     /// It has connected or failed, has new data or its end, or has room after it had none.
     Connection(Connection),

@@ -27,6 +27,13 @@ static __always_inline void measure(struct tcp_connection *tcp, __u64 elapsed)
     }
 }
 
+/* Forgets what has been sent again, so that all that is lost goes once more. */
+static __always_inline void resend_all(struct tcp_connection *tcp)
+{
+    tcp->resent = tcp->check_resent = tcp->snd_una;
+    tcp->check_at = 0;
+}
+
 /* Enters a phase of reduced sending. The window falls only once for each round trip. */
 static __always_inline void slow_down(struct tcp_connection *tcp, __u32 phase)
 {
@@ -37,7 +44,8 @@ static __always_inline void slow_down(struct tcp_connection *tcp, __u32 phase)
             tcp->todo |= TCP_DO_CWR;
     }
     tcp->recover = tcp->snd_nxt;
-    tcp->lost = tcp->resent = tcp->check_resent = tcp->snd_una;
+    tcp->lost = tcp->snd_una;
+    resend_all(tcp);
     weft_barrier();
     tcp->phase = phase;
 }
@@ -81,7 +89,7 @@ static __always_inline void take_sacks(const struct weft_ctx *ctx, struct tcp_co
 }
 
 /* Marks what is lost, in recovery. `highest` is the end of the highest SACKed range. */
-static __always_inline void mark_lost(struct tcp_connection *tcp, __u32 highest)
+static __always_inline void mark_lost(struct tcp_connection *tcp, __u32 highest, __u64 now)
 {
     __u32 una = tcp->snd_una;
 
@@ -90,16 +98,21 @@ static __always_inline void mark_lost(struct tcp_connection *tcp, __u32 highest)
     tcp->lost = later(tcp->lost, highest);
     tcp->resent = later(tcp->resent, una);
     if (!before(una, tcp->check_resent)) {
+        /* A retransmission has overtaken what went before it, unless the answer came too soon to
+         * be to that copy. This finds the losses that the scoreboard has had no room for. */
+        if (tcp->check_at && short_time(now) - tcp->check_at >= short_time(round_trip(tcp) / 2))
+            tcp->lost = later(tcp->lost, tcp->check_next);
+        tcp->check_at = 0;
         tcp->check_next = tcp->snd_nxt;
         tcp->check_resent = tcp->resent;
     } else if (after(highest, tcp->check_next)) {
         /* Data has arrived that was sent after a retransmission which has not. */
-        tcp->resent = tcp->check_resent = una;
+        resend_all(tcp);
         tcp->todo |= TCP_DO_PROBE;
     }
 }
 
-static __always_inline void detect_loss(struct tcp_connection *tcp, int is_marked)
+static __always_inline void detect_loss(struct tcp_connection *tcp, int is_marked, __u64 now)
 {
     __u32 sacked, highest = highest_sacked(tcp, &sacked), phase = tcp->phase;
     int is_lost =
@@ -112,7 +125,7 @@ static __always_inline void detect_loss(struct tcp_connection *tcp, int is_marke
             tcp->todo |= TCP_DO_PROBE;
     }
     if (tcp->phase >= TCP_FAST_RECOVERY)
-        mark_lost(tcp, highest);
+        mark_lost(tcp, highest, now);
 }
 
 static __always_inline void advance(struct tcp_connection *tcp, __u32 ack, int is_marked, __u64 now)
@@ -168,5 +181,5 @@ static __always_inline void take_ack(const struct weft_ctx *ctx, struct tcp_conn
     } else if (!(is_marked | tcp->duplicates | tcp->phase)) {
         return;
     }
-    detect_loss(tcp, is_marked);
+    detect_loss(tcp, is_marked, ctx->now);
 }

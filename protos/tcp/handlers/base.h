@@ -112,6 +112,12 @@ static __always_inline __u64 round_trip(const struct tcp_connection *tcp)
     return (__u64)tcp->srtt * (MICROSECONDS / 8);
 }
 
+/* A short form of a time, which is never zero. */
+static __always_inline __u32 short_time(__u64 time)
+{
+    return time >> 10 | 1;
+}
+
 /* Ends a connection. `todo` is TCP_DO_RESET, or nothing. */
 static __always_inline void fail(struct tcp_connection *tcp, __u32 error, __u32 todo)
 {

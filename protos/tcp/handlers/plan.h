@@ -121,7 +121,8 @@ static __always_inline void record_data(const struct weft_ctx *ctx, struct tcp_c
     if (plan->span.start != tcp->snd_nxt) {
         if (tcp->phase >= TCP_FAST_RECOVERY && plan->span.start == later(tcp->resent, tcp->snd_una))
             tcp->resent = plan->span.end;
-        if (!before(tcp->snd_una, tcp->check_resent)) {
+        if (!before(tcp->snd_una, tcp->check_resent) && after(tcp->resent, tcp->snd_una)) {
+            tcp->check_at = tcp->features & TCP_HAS_SACK ? short_time(now) : 0;
             tcp->check_next = tcp->snd_nxt;
             tcp->check_resent = tcp->resent;
         }

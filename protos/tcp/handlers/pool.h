@@ -11,10 +11,15 @@ static __always_inline __u32 page_offset(const struct tcp_common *all, __u32 pag
     return all->pool + page * TCP_PAGE_STRIDE;
 }
 
+static __always_inline __u32 shared_pages(__u64 list)
+{
+    return (__u16)(list >> 16);
+}
+
 /* Makes `first` the head of the shared list, if that is still `old`. */
 static __always_inline int change_list(struct tcp_common *all, __u64 old, __u16 first, int growth)
 {
-    __u16 length = (old >> 16) + growth;
+    __u16 length = shared_pages(old) + growth;
     __u64 new = ((old >> 32) + 1) << 32 | (__u64)length << 16 | first;
 
     return __sync_val_compare_and_swap(&all->free, old, new) == old;
@@ -36,7 +41,7 @@ static __always_inline __u32 take_page(struct tcp_common *all, __u32 floor)
 
     __u32 count = cache->count;
 
-    if (count > 0) {
+    if (count > 0 && (floor == 0 || shared_pages(weft_read_once(all->free)) > floor)) {
         cache->count = count - 1;
         weft_barrier();
         return *cached_page(cache, count - 1);
@@ -46,7 +51,7 @@ static __always_inline __u32 take_page(struct tcp_common *all, __u32 floor)
         __u64 old = weft_read_once(all->free);
         __u32 page = (__u16)old, next;
 
-        if ((__u16)(old >> 16) <= floor)
+        if (shared_pages(old) <= floor)
             break;
         weft_arena_read(page_offset(all, page) - sizeof(next), &next, sizeof(next));
         if (change_list(all, old, next, -1))

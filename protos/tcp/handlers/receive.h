@@ -12,8 +12,9 @@
 /* Tells the peer where we are. It is limited for each connection, so that it reveals no other. */
 static __always_inline int challenge(struct tcp_connection *tcp, __u64 now)
 {
-    if (tcp->challenged_at == 0 || now - tcp->challenged_at >= CHALLENGE_INTERVAL) {
-        tcp->challenged_at = now;
+    if (tcp->challenged_at == 0 ||
+        short_time(now) - tcp->challenged_at >= short_time(CHALLENGE_INTERVAL)) {
+        tcp->challenged_at = short_time(now);
         tcp->todo |= TCP_DO_ACK;
     }
     return WEFT_DROP;

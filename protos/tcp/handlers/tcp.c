@@ -129,7 +129,7 @@ WEFT_ON_ERROR int tcp_error(const struct weft_ctx *ctx)
     tcp->mss = mss;
     /* The loss was not congestion, so the window stays. */
     tcp->recover = tcp->snd_nxt;
-    tcp->resent = tcp->check_resent = tcp->snd_una;
+    resend_all(tcp);
     start_over(tcp);
     tcp->phase = TCP_FAST_RECOVERY;
     return WEFT_DONE;

@@ -10,7 +10,7 @@
 #define TCP_MAX_BUFFER 999424
 #define TCP_WINDOW_SHIFT 4
 #define TCP_CACHE_PAGES 128
-#define TCP_MAX_RANGES 8
+#define TCP_MAX_RANGES 16
 /* The inbound queue of a connection that nobody has adopted. */
 #define TCP_NO_QUEUE 63
 /* A stream with no data and no page. Its table may hold one stale entry. */
@@ -106,7 +106,7 @@ struct tcp_stream {
 /* Disjoint ranges of sequence numbers, newest last: each a start, with its end above it. */
 struct tcp_ranges {
     __u64 count;
-    __u64 spans[8];
+    __u64 spans[16];
 };
 
 /* Options that a connection takes over from its listener. Times are in milliseconds. */
@@ -187,13 +187,16 @@ struct tcp_connection {
     __u64 event_at;
     /* When the data sent so far will have left, at the pacing rate. */
     __u64 paced_until;
-    __u64 challenged_at;
+    /* These two are in units of 1,024 ns, and wrap. */
+    __u32 challenged_at;
+    __u32 check_at;
     /* Recovery ends when this is acknowledged. */
     __u32 recover;
     /* What is not SACKed below `lost` is lost. Below `resent` it has been sent again. */
     __u32 lost;
     __u32 resent;
     /* What was resent below `check_resent` is lost again if data after `check_next` arrives. */
+    /* If it arrives itself, and was sent at `check_at`, the rest below `check_next` is lost. */
     __u32 check_resent;
     __u32 check_next;
     __u32 duplicates;
@@ -204,8 +207,6 @@ struct tcp_connection {
     struct tcp_ranges ahead;
     /* The congestion controller's own. It starts as zeros. */
     __u64 congestion[4];
-    /* For later versions. It also makes the size an odd number of cache lines. */
-    __u64 reserved[8];
 };
 
 /* A key of `flows`, whose value is the connection's index. */

@@ -120,7 +120,7 @@ static __always_inline void probe(struct tcp_connection *tcp)
         tcp->probes++;
     if (tcp->phase >= TCP_FAST_RECOVERY) {
         tcp->lost = later(tcp->lost, highest);
-        tcp->resent = tcp->check_resent = tcp->snd_una;
+        resend_all(tcp);
     }
     tcp->todo |= TCP_DO_PROBE;
     tcp->probe_at = 0;

@@ -50,6 +50,7 @@ pub struct Policy {
     pub proof: Proof,
     /// The most instructions in one run.
     pub max_cost: u64,
+    /// The most CPU time for admitting it.
     pub max_time: Duration,
     /// Holds only in a program whose global allocator is a [`Meter`].
     pub max_memory: usize,

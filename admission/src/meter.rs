@@ -56,8 +56,17 @@ unsafe impl GlobalAlloc for Meter {
     }
 }
 
+/// The CPU time that this thread has used.
+fn thread_time() -> Duration {
+    let mut time = libc::timespec::default();
+    // SAFETY: the call writes only `time`.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
 pub(crate) struct Budget {
     started: Instant,
+    spent_before: Duration,
     time: Duration,
     bytes_before: isize,
     memory: usize,
@@ -68,17 +77,24 @@ impl Budget {
         let (time, memory) = (policy.max_time, policy.max_memory);
         Self {
             started: Instant::now(),
+            spent_before: thread_time(),
             time,
             bytes_before: BYTES.get(),
             memory,
         }
     }
 
+    /// Time spent waiting for a core does not count, or a busy host would refuse good programs.
+    /// The wall clock is read first because it takes no system call.
+    fn is_out_of_time(&self) -> bool {
+        self.started.elapsed() > self.time && thread_time() - self.spent_before > self.time
+    }
+
     pub fn check(&self) -> Result<(), Objection> {
         let used = BYTES.get().wrapping_sub(self.bytes_before).max(0) as usize;
         let cause = if used > self.memory {
             format!("needs more than {} MiB to verify", self.memory >> 20)
-        } else if self.started.elapsed() > self.time {
+        } else if self.is_out_of_time() {
             format!("takes more than {:?} to verify", self.time)
         } else {
             return Ok(());

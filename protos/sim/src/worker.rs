@@ -1,0 +1,150 @@
+//! A node's host side on one lane: all that a restart of the backend would lose.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use weft_abi::Counters;
+use weft_abi::map::MapKind;
+use weft_abi::queue::{CLOCK_AT, LANE_PAGE};
+use weft_jit::Image;
+use weft_runtime::queue::{Consumer, Producer};
+use weft_runtime::{Buffer, Frame, Lane, Outbox, Slot, TimerCell, Timers, Work};
+
+use crate::Packet;
+use crate::arena::Pages;
+use crate::node::{Loaded, Setup};
+
+const FUEL: u64 = 200_000;
+
+struct Attached {
+    /// Points into the arena, and into `_cells`.
+    slot: Slot<'static>,
+    image: Arc<Image>,
+    _cells: Vec<TimerCell>,
+}
+
+impl Attached {
+    /// # Safety
+    /// The result is not used for longer than the arena.
+    unsafe fn new(loaded: &Loaded, arena: &Pages, lane: u32) -> Self {
+        let (mut slot, mut cells) = (Slot::default(), Vec::new());
+        for (index, map) in loaded.image.summary().maps.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            let bytes = loaded.map_bytes(unsafe { arena.unbounded() }, index, lane);
+            slot.maps[index] = bytes;
+            if map.is(MapKind::Timers) {
+                cells = vec![TimerCell::default(); map.shape.max_entries as usize];
+                // SAFETY: the cells stay where they are, untouched, for as long as the timers.
+                slot.timers = Timers::resume(bytes, unsafe { NonNull::from(&mut *cells).as_mut() });
+            }
+        }
+        Self {
+            slot,
+            image: loaded.image.clone(),
+            _cells: cells,
+        }
+    }
+}
+
+pub struct Worker {
+    lane: Box<Lane<'static>>,
+    programs: Vec<Option<Attached>>,
+    outbox: Box<Outbox>,
+    /// What the lane, the programs and the outbox point into.
+    _memory: [Rc<Pages>; 2],
+}
+
+impl Worker {
+    /// Carries on from what the arena holds.
+    pub fn start(setup: &Setup, index: u32, random: u64) -> Self {
+        let addresses: Vec<_> = setup.addresses.iter().map(|&ip| ip.into()).collect();
+        let mut lane = Box::new(Lane::new(index, setup.mtu, FUEL, &addresses));
+        // SAFETY: the worker keeps the arena.
+        lane.arena = unsafe { setup.arena.unbounded() };
+        lane.random = random;
+        for (place, queue) in lane.inbound.iter_mut().zip(&setup.inbound) {
+            *place = Producer::resume(queue.ring(lane.arena, index)).unwrap_or_default();
+        }
+        for (place, (queue, _)) in lane.outbound.iter_mut().zip(&setup.outbound) {
+            *place = Consumer::resume(queue.ring(lane.arena, index)).unwrap_or_default();
+        }
+        // SAFETY: the worker keeps the arena.
+        let attach = |loaded| unsafe { Attached::new(loaded, &setup.arena, index) };
+        let programs = setup.programs.iter().map(|slot| slot.as_ref().map(attach));
+
+        let (buffers, mut outbox) = (
+            Pages::new(Outbox::SPARE * Buffer::SIZE),
+            Box::<Outbox>::default(),
+        );
+        for number in 0..Outbox::SPARE {
+            // SAFETY: each stretch is in range and handed out once, and the worker keeps them.
+            let buffer =
+                unsafe { Buffer::from_raw(buffers.bytes().start().add(number * Buffer::SIZE)) };
+            let _ = outbox.give(buffer);
+        }
+        Self {
+            lane,
+            programs: programs.collect(),
+            outbox,
+            _memory: [setup.arena.clone(), buffers],
+        }
+    }
+
+    /// Takes over what a change of programs or queues leaves alone.
+    pub fn succeed(&mut self, old: &Self) {
+        for (new, old) in self.programs.iter_mut().zip(&old.programs) {
+            if let (Some(new), Some(old)) = (new, old) {
+                new.slot.deferred = old.slot.deferred;
+            }
+        }
+    }
+
+    pub fn take_counters(&mut self) -> Counters {
+        std::mem::take(&mut self.lane.counters)
+    }
+
+    pub fn set_clock(&mut self, now: u64) {
+        self.lane.now = now;
+        (self.lane.arena).write(self.lane.index as usize * LANE_PAGE + CLOCK_AT, &now);
+    }
+
+    pub fn is_ready(&self, queue: usize) -> bool {
+        self.lane.outbound[queue].is_ready()
+    }
+
+    pub fn is_deferred(&self, slot: usize) -> bool {
+        matches!(&self.programs[slot], Some(program) if program.slot.deferred)
+    }
+
+    pub fn next_timer(&mut self, slot: usize) -> Option<u64> {
+        self.programs[slot].as_mut()?.slot.timers.next_due()
+    }
+
+    /// Runs one burst, and adds what it sends to `sent`.
+    pub fn run(&mut self, slot: usize, work: Work<'_, '_>, sent: &mut Vec<Packet>) {
+        let Some(program) = &mut self.programs[slot] else {
+            return;
+        };
+        let entry_points = program.image.entry_points();
+        // SAFETY: the image is alive, and the slot was made from its summary.
+        unsafe { entry_points.run(&mut self.lane, &mut program.slot, &mut self.outbox, work) };
+        for mut frame in self.outbox.drain().collect::<Vec<_>>() {
+            sent.extend(Packet::from_frame(&mut frame));
+            self.recycle(frame);
+        }
+        for line in std::mem::take(&mut self.lane.trace).lines() {
+            eprintln!("{:>12} ns: {line}", self.lane.now);
+        }
+    }
+
+    /// The frame must be recycled here.
+    pub fn frame(&mut self, packet: &Packet) -> Frame {
+        packet.to_frame(self.outbox.take().expect("a burst leaves buffers to spare"))
+    }
+
+    pub fn recycle(&mut self, frame: Frame) {
+        let _ = self.outbox.give(frame.into_buffer());
+    }
+}

@@ -1,0 +1,14 @@
+//! TCP's real handlers and slow path, in virtual time.
+
+mod congestion;
+mod lifecycle;
+mod pair;
+mod peer;
+mod scripted;
+mod sharing;
+mod transfers;
+
+/// The seeds that a random test tries: `usual` of them, times `WEFT_FUZZ` if that is set.
+fn seeds(usual: u64) -> std::ops::Range<u64> {
+    0..usual * std::env::var("WEFT_FUZZ").map_or(1, |factor| factor.parse().unwrap())
+}

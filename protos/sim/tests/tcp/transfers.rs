@@ -1,0 +1,152 @@
+//! Data arrives intact, whatever the network and the backend do.
+
+use std::cell::Cell;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::rc::Rc;
+use std::time::Duration;
+
+use weft_protos::tcp::{Config, Options};
+use weft_sim::Link;
+
+use crate::pair::{Pair, V4, V6};
+use crate::seeds;
+
+fn rough(random: &mut fastrand::Rng) -> Link {
+    let mut chance = |most: f64| {
+        if random.bool() {
+            random.f64() * most
+        } else {
+            0.0
+        }
+    };
+    Link {
+        loss: chance(0.12),
+        duplication: chance(0.1),
+        reordering: chance(0.3),
+        corruption: chance(0.02),
+        delay: Duration::from_micros(10 << random.u32(..13)),
+        rate: random.bool().then(|| 1_000_000 << random.u32(..10)),
+        queue: 16_000 << random.u32(..6),
+        ..Link::default()
+    }
+}
+
+#[test]
+fn data_survives_loss_reordering_duplication_corruption_and_delay() {
+    for seed in seeds(150) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (link, mut options) = (rough(&mut random), Options::default());
+        options.send_buffer = 4096 << random.u32(..9);
+        options.receive_buffer = 4096 << random.u32(..9);
+        println!("seed {seed}: {link:?}, {options:?}");
+        let mut pair = Pair::with(seed, link, random.u32(1..4), &Config::default(), options);
+        let count = random.usize(1..4);
+        let all: Vec<_> = (0..count).map(|n| pair.connect([V4, V6][n % 2])).collect();
+        pair.exchange(&all, [random.usize(..600_000), random.usize(..3) * 77_777]);
+        pair.finish(&all);
+    }
+}
+
+#[test]
+fn connections_survive_a_backend_that_keeps_being_killed() {
+    for seed in seeds(20) {
+        let link = Link {
+            loss: 0.01,
+            ..Link::default()
+        };
+        let mut pair = Pair::new(seed, link);
+        for node in [pair.client.node, pair.server.node] {
+            pair.network[node].crashes = 0.03;
+        }
+        let all = [pair.connect(V4), pair.connect(V6)];
+        pair.exchange(&all, [400_000, 100_000]);
+        pair.finish(&all);
+    }
+}
+
+#[test]
+fn one_seed_gives_one_run() {
+    let digest = |seed| {
+        let mut pair = Pair::new(seed, rough(&mut fastrand::Rng::with_seed(3)));
+        let digest = Rc::new(Cell::new(0));
+        let seen = digest.clone();
+        pair.network.set_filter(move |packet, now| {
+            let mut hasher = DefaultHasher::new();
+            (seen.get(), &*packet, now).hash(&mut hasher);
+            seen.set(hasher.finish());
+            true
+        });
+        let all = [pair.connect(V4)];
+        pair.exchange(&all, [200_000, 0]);
+        digest.get()
+    };
+    assert_eq!(digest(1), digest(1));
+    assert_ne!(digest(1), digest(2));
+}
+
+#[test]
+fn sequence_numbers_wrap() {
+    let (mut pair, wrapped) = (Pair::new(1, Link::default()), Rc::new(Cell::new(false)));
+    // Initial numbers tick every 64 ns, so waiting brings them round to just below the top.
+    let (first, seen) = (Rc::new(Cell::new(0)), wrapped.clone());
+    let noted = first.clone();
+    pair.network.set_filter(move |packet, _| {
+        let header = etherparse::TcpHeaderSlice::from_slice(&packet.bytes).unwrap();
+        if header.destination_port() == 80 && header.syn() {
+            noted.set(header.sequence_number());
+        } else if header.destination_port() == 80 {
+            seen.set(header.sequence_number() < noted.get());
+        }
+        true
+    });
+    let connect = |pair: &mut Pair| {
+        let (local, to) = ("10.0.0.1:5".parse().ok(), V4.parse().unwrap());
+        let node = &mut pair.network[pair.client.node];
+        let slow = pair.client.tcp.slow_path();
+        slow.connect(node, local, to, Some(2), &Options::default())
+            .unwrap()
+    };
+    let (started, trial) = (pair.network.now(), connect(&mut pair));
+    pair.client.tcp.abort(trial).unwrap();
+    pair.pass(Duration::from_millis(1));
+    let ticks = u64::from(0_u32.wrapping_sub(first.get()).wrapping_sub(500_000));
+    pair.pass(started + Duration::from_nanos(64 * ticks) - pair.network.now());
+
+    let near = connect(&mut pair);
+    pair.pass(Duration::from_millis(1));
+    let all = [(near, pair.server.tcp.accept(pair.listener).unwrap())];
+    pair.network.link.loss = 0.05;
+    pair.exchange(&all, [1_000_000, 0]);
+    assert!(first.get() > u32::MAX - 600_000 && wrapped.get());
+    pair.finish(&all);
+}
+
+#[test]
+fn a_pool_that_is_too_small_slows_transfers_but_stops_none() {
+    let mut config = Config::default();
+    config.buffer_bytes = 1 << 20;
+    let link = Link {
+        loss: 0.01,
+        ..Link::default()
+    };
+    let mut pair = Pair::with(1, link, 1, &config, Options::default());
+    let all: Vec<_> = (0..100).map(|_| pair.connect(V4)).collect();
+    pair.exchange(&all, [200_000, 200_000]);
+    pair.finish(&all);
+}
+
+#[test]
+fn a_narrow_path_is_discovered() {
+    for (to, size) in [(V4, 1248), (V6, 1228)] {
+        let link = Link {
+            mtu: Some(1300),
+            ..Link::default()
+        };
+        let mut pair = Pair::new(1, link);
+        let all = [pair.connect(to)];
+        assert!(pair.exchange(&all, [300_000, 0]) < Duration::from_millis(10));
+        let statistics = pair.client.tcp.streams().statistics(all[0].0).unwrap();
+        assert_eq!(statistics.segment_size, size);
+        pair.finish(&all);
+    }
+}

@@ -12,7 +12,16 @@ use weft_guest_driver::Shared;
 use crate::user::{Message, Pointer};
 
 pub fn errno() -> Errno {
-    Errno::from_raw_os_error(std::io::Error::last_os_error().raw_os_error().unwrap_or(1))
+    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
+}
+
+/// For signal handlers, which may come between a call and the look at its error.
+pub fn keeping_errno(work: impl FnOnce()) {
+    // SAFETY: it is this thread's.
+    let saved = unsafe { *libc::__errno_location() };
+    work();
+    // SAFETY: as above.
+    unsafe { *libc::__errno_location() = saved };
 }
 
 pub fn set_errno(error: Errno) {

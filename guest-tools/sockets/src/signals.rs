@@ -105,7 +105,7 @@ extern "C" fn on_signal(signal: c_int, details: *mut siginfo_t, context: *mut c_
     let bit = 1 << (signal - 1);
     if THREAD.with(|thread| thread.is_inside.get()) {
         THREAD.with(|thread| thread.held_back.set(thread.held_back.get() | bit));
-        return hold_back(signal, details, context.cast());
+        return kernel::keeping_errno(|| hold_back(signal, details, context.cast()));
     }
     let (caught, nudge) = THREAD.with(|thread| (thread.caught.get(), thread.nudge.take()));
     if let Some(nudge) = nudge {
@@ -121,7 +121,6 @@ extern "C" fn on_signal(signal: c_int, details: *mut siginfo_t, context: *mut c_
 
 /// Blocks the signal and sends it again, so that the kernel delivers it as the program asked.
 fn hold_back(signal: c_int, details: *mut siginfo_t, context: *mut libc::ucontext_t) {
-    let saved = kernel::errno();
     set_blocked(libc::SIG_BLOCK, 1 << (signal - 1));
     if let Ok(mut action) = exchange(signal, None)
         && action.sa_flags & SA_RESETHAND != 0
@@ -141,7 +140,6 @@ fn hold_back(signal: c_int, details: *mut siginfo_t, context: *mut libc::ucontex
             details,
         );
     }
-    kernel::set_errno(saved);
 }
 
 fn numbers(signals: u64) -> impl Iterator<Item = c_int> {

@@ -1,0 +1,252 @@
+//! `exec` itself, the agent's life, and the kernel's interface.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::Command;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use weft_testbed::{Backend, Process, Wire, binary, eventually, run};
+
+use crate::hosts::{Hosts, exec, scenario};
+
+const NOBODY: u32 = 65534;
+
+/// The tenant's agent, if it has one.
+fn agent(backend: &Backend, tenant: &str) -> Option<Pid> {
+    let line = format!("agent\0--socket\0{}\0", backend.socket(tenant).display());
+    fs::read_dir("/proc").unwrap().flatten().find_map(|entry| {
+        let is_it = fs::read_to_string(entry.path().join("cmdline"))
+            .ok()?
+            .contains(&line);
+        let pid = entry.file_name().to_str()?.parse().ok()?;
+        is_it.then(|| Pid::from_raw(pid))
+    })
+}
+
+fn python(hosts: &Hosts, host: &str, code: &str) -> Process {
+    let mut command = hosts.python(host);
+    command
+        .arg("-c")
+        .arg(format!("import os, socket, sys\n{code}"));
+    Process::spawn(command)
+}
+
+fn failure(command: &mut Command, status: i32) -> String {
+    let output = command.output().unwrap();
+    assert_eq!(output.status.code(), Some(status));
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
+#[test]
+fn exec_passes_on_statuses_and_signals_and_explains_its_failures() {
+    let backend = Backend::pair("", "");
+    let shell = |script: &str| {
+        let mut command = exec(&backend, "a");
+        command.args(["sh", "-c", script]);
+        command
+    };
+    assert_eq!(failure(&mut shell("exit 42"), 42), "");
+    let mut sleeper = Process::spawn(shell("echo started; exec sleep 600"));
+    sleeper.expect("started");
+    assert_eq!(sleeper.stop(Signal::SIGTERM).signal(), Some(libc::SIGTERM));
+    eventually("the agent leaves", || agent(&backend, "a").is_none());
+
+    let missing = failure(exec(&backend, "a").arg("no-such-program"), 1);
+    assert!(missing.contains("cannot run no-such-program"), "{missing}");
+    let unknown = failure(exec(&backend, "nobody").arg("true"), 1);
+    assert!(
+        unknown.contains("check that `weft serve` runs"),
+        "{unknown}"
+    );
+    assert!(failure(&mut exec(&backend, "a"), 2).contains("COMMAND"));
+    let mut cramped = Command::new(binary("weft-guest"));
+    cramped.arg("--socket").arg(backend.socket("b"));
+    let cramped = failure(cramped.args(["--arena-mib", "2", "exec", "--", "true"]), 1);
+    assert!(cramped.contains("ask for a larger one"), "{cramped}");
+}
+
+#[test]
+fn programs_that_start_together_share_one_agent_and_leave_the_host_alone() {
+    let backend = Backend::pair("", "");
+    let before = fs::read_to_string("/proc/net/fib_trie").unwrap();
+    let start = |_| {
+        let mut command = exec(&backend, "a");
+        command.args([
+            "sh",
+            "-c",
+            "echo agent $WEFT_AGENT; ip -o address; exec cat",
+        ]);
+        Process::spawn(command)
+    };
+    let mut programs: Vec<_> = (0..4).map(start).collect();
+    let agents: Vec<_> = programs.iter_mut().map(|it| it.expect("agent")).collect();
+    assert!(agents.iter().all(|agent| *agent == agents[0]), "{agents:?}");
+    assert!(programs[0].expect("10.0.0.1/24").contains("weft0"));
+    assert_eq!(fs::read_to_string("/proc/net/fib_trie").unwrap(), before);
+}
+
+#[test]
+fn the_agent_stays_until_an_ended_program_s_data_has_arrived() {
+    let hosts = Hosts::weft();
+    let reader = "server = socket.create_server(('', 9)); print('listening')
+for _ in range(2):
+    c, _ = server.accept(); input()
+    print('got', sum(map(len, iter(lambda: c.recv(1 << 16), b'')))); c.close()";
+    let mut reader = python(&hosts, "b", reader);
+    reader.expect("listening");
+    for end in ["os._exit(0)", "os.kill(os.getpid(), 9)"] {
+        // More than the reader's buffer holds, so the rest is still here when the program ends.
+        let send = "c = socket.create_connection(('10.0.0.2', 9)); c.sendall(bytes(400_000))";
+        let mut writer = python(&hosts, "a", &format!("{send}; print('sent'); {end}"));
+        writer.expect("sent");
+        writer.look_for("\0", weft_testbed::PATIENCE);
+        assert!(agent(hosts.backend(), "a").is_some());
+        reader.type_line("");
+        assert_eq!(reader.expect("got"), "got 400000");
+        eventually("the agent leaves", || agent(hosts.backend(), "a").is_none());
+    }
+}
+
+#[test]
+fn data_flows_without_the_agent_and_through_a_restart_of_the_backend() {
+    let mut hosts = Hosts::weft();
+    let _echo = hosts.echo();
+    let talker = "ends = [socket.socket(type=kind) for kind in (1, 2)]
+for end in ends: end.connect(('10.0.0.2', 7))
+for line in sys.stdin:
+    try: print('echoes', sum(end.send(b'x') == len(end.recv(9)) for end in ends[:int(line)] * 50))
+    except OSError as error: print(error)";
+    let mut talker = python(&hosts, "a", talker);
+    let mut talk = |protocols: &str, outcome: &str| {
+        talker.type_line(protocols);
+        talker.expect(outcome);
+    };
+    talk("2", "echoes 100");
+    let agents = ["a", "b"].map(|tenant| agent(hosts.backend(), tenant).unwrap());
+    let stopped = Stopped::new(agents);
+    talk("2", "echoes 100");
+    drop(stopped);
+
+    if let Hosts::Weft(backend) = &mut hosts {
+        backend.restart();
+    }
+    talk("1", "echoes 50");
+    talk("2", "echoes 100");
+    kill(agents[0], Signal::SIGKILL).unwrap();
+    eventually("the tenant is detached", || {
+        agent(hosts.backend(), "a").is_none() && hosts.backend().status("a")["state"] != "running"
+    });
+    talk("1", "Network is down");
+}
+
+/// Lets the processes go on, even if the test fails.
+struct Stopped([Pid; 2]);
+
+impl Stopped {
+    fn new(processes: [Pid; 2]) -> Self {
+        for pid in processes {
+            // One that is stopped with a lock in its hands would hold the programs up.
+            eventually("the agent is stopped in its sleep", || {
+                let fact = |name| fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap();
+                kill(pid, Signal::SIGSTOP).unwrap();
+                eventually("it stops", || fact("stat").contains(") T "));
+                let sleeps = fact("syscall").starts_with(&format!("{} ", libc::SYS_epoll_pwait));
+                sleeps || kill(pid, Signal::SIGCONT).is_err()
+            });
+        }
+        Self(processes)
+    }
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        for pid in self.0 {
+            let _ = kill(pid, Signal::SIGCONT);
+        }
+    }
+}
+
+#[test]
+fn static_programs_and_ping_use_the_kernel_and_linux_talks_to_both_stacks() {
+    let wire = Wire::lay();
+    let config = format!("{}{}", Wire::PORT, Wire::tenant("b", 2));
+    let hosts = Hosts::Weft(Backend::start_in(&wire.host, &config));
+    let _echo = hosts.echo();
+    for address in ["192.0.2.1", "2001:db8::1"] {
+        run(&mut hosts.command("b", &format!("ping -c 1 -w 60 {address}")));
+    }
+
+    let mut server = Process::spawn(hosts.command("b", "busybox nc -l -p 8 -e busybox cat"));
+    for address in ["192.0.2.2:7", "[2001:db8::2]:7", "192.0.2.2:8"] {
+        let mut connection = None;
+        eventually("the server listens", || {
+            connection = wire
+                .linux
+                .enter(|| std::net::TcpStream::connect(address))
+                .ok();
+            connection.is_some()
+        });
+        let (mut connection, mut echoed) = (connection.unwrap(), [0; 5]);
+        connection.write_all(b"hello").unwrap();
+        connection.read_exact(&mut echoed).unwrap();
+        assert_eq!(&echoed, b"hello");
+    }
+    server.stop(Signal::SIGKILL);
+    let taken = failure(&mut hosts.command("b", "busybox nc -l -p 7"), 1);
+    assert!(taken.contains("in use"), "{taken}");
+
+    // Even where Linux's range of ports is widened to cover Weft's, each keeps to its own.
+    let linux = wire
+        .linux
+        .enter(|| TcpListener::bind("192.0.2.1:9"))
+        .unwrap();
+    let widen = "echo 60990 65535 >/proc/sys/net/ipv4/ip_local_port_range";
+    run(hosts.command("b", "sh -c").arg(widen));
+    let _kernel = Process::spawn(hosts.command("b", "busybox nc 192.0.2.1 9"));
+    assert!(linux.accept().unwrap().1.port() < 61000);
+    let _weft = python(
+        &hosts,
+        "b",
+        "c = socket.create_connection(('192.0.2.1', 9)); input()",
+    );
+    assert!(linux.accept().unwrap().1.port() >= 61000);
+}
+
+#[test]
+fn an_ordinary_user_needs_no_privilege_and_keeps_others_out() {
+    let as_nobody = |program: &std::path::Path| {
+        let mut command = Command::new(program);
+        command.uid(NOBODY).gid(NOBODY).current_dir("/");
+        command
+    };
+    let trial = as_nobody("unshare".as_ref()).args(["-Un", "true"]).status();
+    if !trial.is_ok_and(|status| status.success()) {
+        return eprintln!("SKIPPED: this needs root, and user namespaces for other users");
+    }
+    let hosts = Hosts::weft();
+    let (folder, socket) = (hosts.backend().folder(), hosts.backend().socket("b"));
+    let (program, script) = (folder.join("weft-guest"), folder.join("echo.py"));
+    fs::copy(binary("weft-guest"), &program).unwrap();
+    fs::copy(scenario("echo.py"), &script).unwrap();
+    for path in [folder, &socket] {
+        fs::set_permissions(path, fs::Permissions::from_mode(0o777)).unwrap();
+    }
+    let start = |user: u32| {
+        let mut command = as_nobody(&program);
+        command.uid(user).env("TMPDIR", folder);
+        command.arg("--socket").arg(&socket);
+        command
+            .args(["exec", "--", "/usr/bin/python3"])
+            .arg(&script);
+        command
+    };
+    let mut echo = Process::spawn(start(NOBODY));
+    echo.expect("echoing");
+    let code = "c = socket.create_connection(('10.0.0.2', 7)); c.send(b'x'); print(c.recv(1))";
+    python(&hosts, "a", code).expect("b'x'");
+    assert!(failure(&mut start(NOBODY - 1), 1).contains("user 65534 is running"));
+}

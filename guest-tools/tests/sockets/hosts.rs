@@ -1,0 +1,76 @@
+//! Two hosts, at 10.0.0.1 and 10.0.0.2, on Weft or on Linux.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use weft_testbed::{Backend, Namespace, Process, binary, source};
+
+/// Debian's, which the tests install, whatever else is on the path.
+const PYTHON: &str = "/usr/bin/python3";
+
+pub enum Hosts {
+    Weft(Backend),
+    Linux([Namespace; 2]),
+}
+
+pub fn scenario(name: &str) -> PathBuf {
+    source("guest-tools/tests/sockets/scenarios").join(name)
+}
+
+impl Hosts {
+    pub fn weft() -> Self {
+        Self::Weft(Backend::pair("", ""))
+    }
+
+    pub fn linux() -> Self {
+        let hosts = [Namespace::create(), Namespace::create()];
+        hosts[0].connect("link0", &hosts[1], "link0");
+        for (host, number) in hosts.iter().zip(1..) {
+            host.ip(&format!("address add 10.0.0.{number}/24 dev link0"));
+            host.ip(&format!("address add fd00::{number}/64 dev link0 nodad"));
+        }
+        Self::Linux(hosts)
+    }
+
+    pub fn backend(&self) -> &Backend {
+        let Self::Weft(backend) = self else {
+            panic!("Linux has no backend");
+        };
+        backend
+    }
+
+    /// `line` is a program and its first arguments. `host` is `a` or `b`.
+    pub fn command(&self, host: &str, line: &str) -> Command {
+        let mut command = match self {
+            Self::Linux(hosts) => hosts[usize::from(host == "b")].command("env"),
+            Self::Weft(backend) => exec(backend, host),
+        };
+        command.args(line.split_whitespace());
+        command
+    }
+
+    pub fn python(&self, host: &str) -> Command {
+        self.command(host, &format!("{PYTHON} -B -u"))
+    }
+
+    /// Starts an echo server on TCP and UDP port 7 of `b`.
+    pub fn echo(&self) -> Process {
+        let mut command = self.python("b");
+        command.arg(scenario("echo.py"));
+        let mut echo = Process::spawn(command);
+        echo.expect("echoing");
+        echo
+    }
+}
+
+/// All of `weft-guest exec` but the program.
+pub fn exec(backend: &Backend, tenant: &str) -> Command {
+    let mut command = Command::new(binary("weft-guest"));
+    let path = std::env::var("PATH").unwrap_or_default();
+    command.env("PATH", format!("{path}:/usr/sbin:/sbin"));
+    // What a proxy setting names is not on the tenants' network.
+    command.env("no_proxy", "*");
+    command.arg("--socket").arg(backend.socket(tenant));
+    command.args(["exec", "--"]);
+    command
+}

@@ -1,0 +1,6 @@
+//! `weft-guest exec`: the socket layer against Linux, the agent, and real servers.
+
+mod against_linux;
+mod agent;
+mod hosts;
+mod servers;

@@ -59,7 +59,7 @@ impl Member {
     }
 
     #[inline(always)]
-    pub(crate) fn has_mail(&self) -> bool {
+    pub fn has_mail(&self) -> bool {
         self.has_mail.load(Relaxed)
     }
 

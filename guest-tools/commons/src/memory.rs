@@ -39,8 +39,6 @@ pub struct Settings {
     pub addresses: [Address; MAX_ADDRESSES],
     /// Of each address as IPv6 has it, so 96 more for IPv4.
     pub prefix_lengths: [u8; MAX_ADDRESSES],
-    /// Only then can a destination be routed elsewhere.
-    pub has_other_interfaces: bool,
     /// For each protocol, the agent's inbound queue and the outbound queue that anybody may use.
     pub agent_queues: [u32; 2],
     pub shared_senders: [Place; 2],
@@ -80,6 +78,8 @@ pub struct Commons {
     pub watch: AtomicU8,
     /// Somebody has kicked since the agent last looked.
     pub has_kicked: AtomicBool,
+    /// A digest of the kernel's other addresses. While it is zero, every route is the tenant's.
+    pub other_addresses: AtomicU64,
     pub inbound: [Inbound; MAX_QUEUES],
     pub(crate) shared_senders: [Lock<()>; 2],
     pub members: [Member; MAX_MEMBERS],

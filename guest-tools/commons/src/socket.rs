@@ -209,14 +209,16 @@ impl Socket {
         })
     }
 
-    /// A member that starts to watch then calls [`crate::Exchange::bring_home`].
-    pub fn set_watched(&self, member: u32, is_watched: bool) {
+    /// Returns whether that is a change. If so, [`crate::Exchange::bring_home`] should follow.
+    pub fn set_watched(&self, member: u32, is_watched: bool) -> bool {
         let (word, bit) = (&self.watchers[member as usize / 64], 1 << (member % 64));
-        if is_watched {
+        let is_change = (word.load(Relaxed) & bit != 0) != is_watched;
+        if is_change && is_watched {
             word.fetch_or(bit, SeqCst);
-        } else if word.load(Relaxed) & bit != 0 {
+        } else if is_change {
             word.fetch_and(!bit, SeqCst);
             let _ = self.sole.compare_exchange(member, 0, SeqCst, Relaxed);
         }
+        is_change
     }
 }

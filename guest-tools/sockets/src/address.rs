@@ -1,7 +1,8 @@
 //! Socket addresses, and which destinations are Weft's to reach.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
@@ -89,7 +90,8 @@ pub fn bound(fd: RawFd) -> Result<End> {
     address.map(End::from).map_err(|_| Errno::INVAL)
 }
 
-fn is_on_link(settings: &Settings, destination: Address) -> Option<u32> {
+/// The prefix length of the tenant's subnet that holds `destination`.
+fn subnet_of(settings: &Settings, destination: Address) -> Option<u32> {
     let bits = |address: Address| u128::from_be_bytes(address.v6());
     let mut subnets = settings.addresses().iter().zip(settings.prefix_lengths);
     subnets.find_map(|(&own, length)| {
@@ -107,7 +109,7 @@ fn is_kernels(settings: &Settings, destination: Address) -> bool {
     };
     let host_bits = Ipv6Addr::from(destination.v6()).to_bits().trailing_ones();
     let is_broadcast = destination.is_v4()
-        && is_on_link(settings, destination).is_some_and(|it| it < 127 && it + host_bits >= 128);
+        && subnet_of(settings, destination).is_some_and(|it| it < 127 && it + host_bits >= 128);
     is_special
         || is_broadcast
         || address.is_loopback()
@@ -124,7 +126,7 @@ fn kernel_source(destination: Address) -> Result<Address> {
     };
     let socket = net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     net::connect(&socket, &SocketAddr::new(destination.into(), 9))?;
-    bound(std::os::fd::AsRawFd::as_raw_fd(&socket)).map(|end| end.address)
+    bound(socket.as_raw_fd()).map(|end| end.address)
 }
 
 impl Layer {
@@ -145,10 +147,13 @@ impl Layer {
         if is_kernels(settings, destination) {
             return None;
         }
-        if !settings.has_other_interfaces || is_on_link(settings, destination).is_some() {
+        let others = self.exchange().commons.other_addresses.load(Relaxed);
+        if others == 0 || subnet_of(settings, destination).is_some() {
             return Some(source);
         }
-        if self.routes.len() == MOST_ROUTES {
+        if std::mem::replace(&mut self.routed_for, others) != others
+            || self.routes.len() == MOST_ROUTES
+        {
             self.routes.clear();
         }
         let ask = || kernel_source(destination).is_ok_and(|it| settings.addresses().contains(&it));

@@ -29,7 +29,7 @@ impl Layer {
         match open.socket.role() {
             Role::Listener | Role::Datagram => _ = self.ask(Ask::Release, open.id.index, 0),
             Role::Connection => {
-                let _ = self.with_streams(|streams, sender| {
+                let _ = self.with_streams(open, |streams, sender, _| {
                     streams.abort(sender, open.socket.connection())
                 });
                 open.socket.has_reported.store(false, Relaxed);

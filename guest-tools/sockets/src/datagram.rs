@@ -1,9 +1,11 @@
 //! UDP. The kernel socket has the same port, and carries loopback, multicast and fragments.
 
 use std::ffi::c_int;
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::{Errno, Result};
+use rustix::net;
 use weft_commons::message::Ask;
 use weft_commons::{End, Protocol, Ring, Role, State};
 use weft_guest_driver::{QueueError, Shared};
@@ -72,8 +74,8 @@ impl Layer {
         length: u32,
     ) -> Result<c_int> {
         kernel::connect(open.fd, name, length)?;
-        let peer = rustix::net::getpeername(kernel::borrow(open.fd));
-        let peer = peer.ok().flatten().map(std::net::SocketAddr::try_from);
+        let peer = net::getpeername(kernel::borrow(open.fd));
+        let peer = peer.ok().flatten().map(SocketAddr::try_from);
         open.socket.state.lock().remote = peer
             .and_then(|it| it.ok())
             .map_or(End::default(), End::from);
@@ -102,6 +104,24 @@ impl Layer {
         Some(envelope)
     }
 
+    /// A socket becomes Weft's with the first datagram that Weft can carry.
+    #[cold]
+    fn bind_to_send(&mut self, open: Open, message: &Message) -> Result<()> {
+        let state = *open.socket.state.lock();
+        if self.address_datagram(&state, message).is_none() {
+            return Ok(());
+        }
+        let bound = address::bound(open.fd)?;
+        if bound.port == 0 {
+            let any_port = match state.is_v6 {
+                true => SocketAddr::from((bound.address.v6(), 0)),
+                false => SocketAddr::from(bound),
+            };
+            net::bind(kernel::borrow(open.fd), &any_port)?;
+        }
+        self.follow_binding(open)
+    }
+
     /// Nothing if the kernel is to send it.
     #[inline]
     pub fn send_datagram(
@@ -114,10 +134,10 @@ impl Layer {
             self.demote(open, Role::Kernel);
         }
         if open.socket.role() == Role::Fresh {
-            // The kernel picks the port, as it sends the first datagram.
-            let sent = kernel::send(open.fd, message, flags);
-            self.follow_binding(open)?;
-            return sent.map(Some);
+            self.bind_to_send(open, message)?;
+        }
+        if open.socket.role() != Role::Datagram {
+            return Ok(None);
         }
         let mut state = open.socket.state.lock();
         let envelope = self.address_datagram(&state, message);

@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::fs::fstat;
+use rustix::fs::{Mode, OFlags, fstat, open};
 use rustix::io::{Errno, Result};
 use rustix::net::AddressFamily;
 use rustix::net::sockopt::socket_domain;
@@ -37,7 +37,10 @@ pub fn inherit(fd: RawFd) -> Option<()> {
     let (id, socket) = sockets.find(|(_, socket)| socket.state.lock().inode == inode)?;
     layer.forget(fd);
     let known = layer.by_socket.get(id.index as usize).copied().flatten();
-    let is_same = |key: &u32| matches!(layer.nodes[*key as usize].body, Body::Socket(known, _) if known == id);
+    let is_same = |&key: &u32| match layer.nodes[key as usize].body {
+        Body::Socket(known, _) => known == id,
+        Body::Epoll(_) => false,
+    };
     match known.filter(is_same) {
         Some(key) => layer.add_descriptor(key as usize, fd),
         None => _ = layer.add_node(fd, Body::Socket(id, socket)),
@@ -118,8 +121,10 @@ impl Layer {
         }
         if let Body::Socket(id, socket) = node.body {
             self.by_socket[id.index as usize].take_if(|known| *known as usize == key);
-            if let Some(member) = self.exchange().member.filter(|_| socket.is(id)) {
-                socket.set_watched(member, false);
+            if let Some(member) = self.exchange().member.filter(|_| socket.is(id))
+                && socket.set_watched(member, false)
+            {
+                let _ = self.push(|exchange| exchange.bring_home(id.index));
             }
         }
     }
@@ -181,6 +186,9 @@ fn is_empty(probe: &Private, socket: &Socket) -> bool {
     if matches!(socket.role(), Role::Connection | Role::Fresh) {
         return true;
     }
-    let facts = std::fs::read_to_string(format!("/proc/thread-self/fdinfo/{}", probe.as_raw_fd()));
-    facts.is_ok_and(|facts| !facts.contains("tfd:"))
+    let path = format!("/proc/thread-self/fdinfo/{}", probe.as_raw_fd());
+    let mut facts = [0; 512];
+    let file = open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+    let length = file.and_then(|file| rustix::io::read(file, &mut facts));
+    length.is_ok_and(|length| !facts[..length].windows(4).any(|word| word == b"tfd:"))
 }

@@ -1,20 +1,32 @@
 //! The way in to the process's [`Layer`]: one thread at a time, with its signals held back.
+#![allow(unsafe_code)]
 
-use std::cell::Cell;
+use std::cell::{Cell, UnsafeCell};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::compiler_fence;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU8, compiler_fence};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use crate::layer::{Handle, Layer, Open};
 use crate::table::{self, Kind};
 use crate::{process, signals};
 
-static LAYER: LazyLock<Mutex<Layer>> = LazyLock::new(|| {
+struct Guarded(UnsafeCell<Layer>);
+
+// SAFETY: only an `Entered` reaches the layer, and only one of those is inside at a time.
+unsafe impl Sync for Guarded {}
+
+static TURN: Mutex<()> = Mutex::new(());
+static LAYER: LazyLock<Guarded> = LazyLock::new(|| {
     process::follow_forks();
-    Mutex::new(Layer::default())
+    Guarded(UnsafeCell::default())
 });
+
+unsafe extern "C" {
+    /// glibc clears this before it starts a second thread.
+    safe static __libc_single_threaded: AtomicU8;
+}
 
 /// Signal handlers use this too, so it is all plain cells.
 pub struct Thread {
@@ -44,16 +56,28 @@ thread_local! {
     };
 }
 
-pub struct Entered(Option<MutexGuard<'static, Layer>>);
+pub struct Entered {
+    layer: *mut Layer,
+    pub thread: &'static Thread,
+    /// A process with one thread saves itself the lock.
+    turn: Option<MutexGuard<'static, ()>>,
+}
 
 /// Nothing if the thread is inside already: the layer's own calls go straight to libc.
 #[inline(always)]
 pub fn enter() -> Option<Entered> {
-    if THREAD.with(|thread| thread.is_inside.get()) {
+    // SAFETY: it has no destructor, so it lasts as long as the thread, which it cannot leave.
+    let thread = unsafe { &*THREAD.with(std::ptr::from_ref) };
+    if thread.is_inside.get() {
         return None;
     }
-    THREAD.with(|thread| thread.caught.set(0));
-    Some(Entered(Some(lock())))
+    thread.caught.set(0);
+    let turn = take_turn(thread);
+    Some(Entered {
+        layer: LAYER.0.get(),
+        thread,
+        turn,
+    })
 }
 
 #[inline(always)]
@@ -69,38 +93,47 @@ pub fn enter_socket(fd: RawFd) -> Option<(Entered, Open)> {
 }
 
 #[inline(always)]
-fn lock() -> MutexGuard<'static, Layer> {
-    THREAD.with(|thread| thread.is_inside.set(true));
+fn take_turn(thread: &Thread) -> Option<MutexGuard<'static, ()>> {
+    thread.is_inside.set(true);
     compiler_fence(SeqCst);
-    LAYER.lock().unwrap_or_else(PoisonError::into_inner)
+    let has_company = __libc_single_threaded.load(Relaxed) == 0;
+    has_company.then(|| TURN.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 impl Entered {
     #[inline(always)]
     fn leave(&mut self) {
+        let thread = self.thread;
         self.settle();
-        let must_kick = self.take_kick();
-        self.0 = None;
+        let must_kick = self.take_kick(thread.is_batching.get());
+        self.turn = None;
         // A worker on this core runs at once, so the kick waits until the lock is free.
         if let Some(device) = must_kick {
             device.kick();
         }
         compiler_fence(SeqCst);
-        THREAD.with(|thread| {
-            thread.is_inside.set(false);
-            compiler_fence(SeqCst);
-            if thread.held_back.get() != 0 {
-                signals::let_through(thread.held_back.take());
-            }
-        });
+        thread.is_inside.set(false);
+        compiler_fence(SeqCst);
+        if thread.held_back.get() != 0 {
+            signals::let_through(thread.held_back.take());
+        }
     }
 
     /// Lets other threads and signal handlers in while `work` runs. Anything can change meanwhile.
     pub fn outside<T>(&mut self, work: impl FnOnce() -> T) -> T {
         self.leave();
         let result = work();
-        self.0 = Some(lock());
+        self.turn = take_turn(self.thread);
         result
+    }
+
+    /// Wakes the host for what has been sent, because the thread is about to wait.
+    #[inline]
+    pub fn end_batch(&mut self) {
+        self.thread.is_batching.set(false);
+        if let Some(device) = self.flush() {
+            device.kick();
+        }
     }
 }
 
@@ -109,14 +142,16 @@ impl Deref for Entered {
 
     #[inline(always)]
     fn deref(&self) -> &Layer {
-        self.0.as_ref().expect("only `outside` lets go")
+        // SAFETY: the thread has its turn, except within `outside`, which borrows `self`.
+        unsafe { &*self.layer }
     }
 }
 
 impl DerefMut for Entered {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Layer {
-        self.0.as_mut().expect("only `outside` lets go")
+        // SAFETY: as above.
+        unsafe { &mut *self.layer }
     }
 }
 

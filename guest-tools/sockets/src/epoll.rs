@@ -8,7 +8,7 @@ use libc::{epoll_event, sigset_t};
 use rustix::io::{Errno, Result};
 use weft_commons::Role;
 
-use crate::entry::{Entered, THREAD};
+use crate::entry::Entered;
 use crate::kernel;
 use crate::layer::{Body, Handle, Layer};
 use crate::readiness::{FAILED, HUNG_UP, QUIET, READABLE, WRITABLE};
@@ -312,7 +312,7 @@ impl Entered {
                 self.harvest(handle.key, events)
             };
             if count > 0 || is_last {
-                THREAD.with(|thread| thread.is_batching.set(count >= BATCH));
+                self.thread.is_batching.set(count >= BATCH);
                 return Ok(count);
             }
             // Watching a socket for the first time can itself bring events.

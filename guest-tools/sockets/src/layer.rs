@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use slab::Slab;
 use weft_abi::Address;
-use weft_commons::{Exchange, Socket, SocketId};
+use weft_commons::{AGENT, Exchange, Socket, SocketId};
 
 use crate::epoll::Interest;
 use crate::link::Link;
@@ -29,6 +29,8 @@ pub struct Layer {
     pub probe: Option<Private>,
     /// Whether the kernel would send to a destination through the tenant's interface.
     pub routes: HashMap<Address, bool>,
+    /// The kernel's other addresses when those were asked.
+    pub routed_for: u64,
     /// Something has been pushed that the host may not know of.
     pub has_pushed: bool,
     pub has_lost_agent: bool,
@@ -172,7 +174,10 @@ impl Layer {
             self.touch_all();
         }
         while let Some(member) = self.exchange().to_ring.pop() {
-            self.link.iter_mut().for_each(|link| link.ring(member));
+            // Only a member can ask for another's bell.
+            if member == AGENT || self.join().is_ok() {
+                self.link.iter_mut().for_each(|link| link.ring(member));
+            }
         }
     }
 

@@ -12,7 +12,6 @@ use weft_commons::{AGENT, Commons, Exchange, Protocol, Watch};
 use weft_guest_driver::sharing::Attachment;
 use weft_protos::tcp;
 
-use crate::entry::THREAD;
 use crate::layer::Layer;
 use crate::process;
 use crate::table::{self, Private};
@@ -169,16 +168,8 @@ impl Layer {
         waited < PATIENCE && !self.has_lost_agent
     }
 
-    /// Ends a batch, because the thread is about to wait.
-    #[inline]
-    pub fn end_batch(&mut self) {
-        THREAD.with(|thread| thread.is_batching.set(false));
-        if let Some(device) = self.flush() {
-            device.kick();
-        }
-    }
-
-    fn flush(&mut self) -> Option<&'static Attachment> {
+    /// Returns the device if the caller must kick it.
+    pub fn flush(&mut self) -> Option<&'static Attachment> {
         self.has_pushed = false;
         let exchange = &mut self.link.as_mut()?.exchange;
         exchange.must_kick().then_some(exchange.device)
@@ -186,11 +177,11 @@ impl Layer {
 
     /// Waking the host costs more than a request does, so the sends of a batch share one kick.
     #[inline(always)]
-    pub fn take_kick(&mut self) -> Option<&'static Attachment> {
+    pub fn take_kick(&mut self, is_batching: bool) -> Option<&'static Attachment> {
         if !std::mem::take(&mut self.has_pushed) {
             return None;
         }
-        if !THREAD.with(|thread| thread.is_batching.get()) {
+        if !is_batching {
             return self.flush();
         }
         self.link.as_mut()?.leave_kick_to_agent();

@@ -6,6 +6,7 @@ use std::os::fd::RawFd;
 use libc::{IPPROTO_IP as IP, IPPROTO_IPV6 as IPV6, IPPROTO_TCP as TCP, SOL_SOCKET as SOCKET};
 use rustix::io::{Errno, Result};
 use weft_abi::Plain;
+use weft_commons::message::Ask;
 use weft_commons::{AGENT, End, Role, Tuning};
 
 use crate::control_messages::{DESTINATION_V4, DESTINATION_V6, TOS_V4, TOS_V6};
@@ -145,10 +146,10 @@ impl Layer {
             _ if options == before => {}
             Role::Listener => {
                 self.exchange().tell(AGENT, open.id.index);
-                let _ = self.ask(weft_commons::message::Ask::Settle, 0, 0);
+                let _ = self.ask(Ask::Settle, 0, 0);
             }
             Role::Connection => {
-                let _ = self.with_streams(|streams, sender| {
+                let _ = self.with_streams(open, |streams, sender, _| {
                     streams.set_options(sender, open.socket.connection(), &options)
                 });
             }

@@ -58,7 +58,7 @@ extern "C" fn start() {
     for fd in numbers.collect::<Vec<RawFd>>() {
         descriptors::inherit(fd);
     }
-    crate::hooks::stdio::adopt_standard_streams();
+    table::in_range(0, 2, Kind::Tracked).for_each(crate::hooks::stdio::replace_standard);
 }
 
 fn pid() -> i32 {

@@ -21,11 +21,15 @@ const CALL: u64 = 0;
 const BELL: u64 = 1;
 const SIDE: u64 = 2;
 const PROGRAM: u64 = 3;
+const FILE: u64 = 4;
 
 const EDGE: EventFlags = EventFlags::IN.union(EventFlags::ET);
 const ONE_ONLY: EventFlags = EDGE.union(EventFlags::EXCLUSIVE);
 /// After so many calls in a row that were for others, a sleeper goes to the end of the line.
 const MOST_STRAYS: u8 = 4;
+/// More files than this, or a sleep shorter than epoll's millisecond, are for `ppoll`.
+const MOST_FILES: usize = 4;
+const SHORTEST: Duration = Duration::from_micros(900);
 
 /// What one thread at a time sleeps on.
 pub struct Sleeper {
@@ -84,7 +88,8 @@ struct Farewell;
 impl Drop for Farewell {
     fn drop(&mut self) {
         if let Some(mut layer) = enter() {
-            layer.end_sleep(THREAD.with(|thread| thread.sleeper.get()));
+            let last = layer.thread.sleeper.get();
+            layer.end_sleep(last);
             layer.stand_down();
         }
     }
@@ -199,14 +204,37 @@ impl Layer {
     }
 }
 
+/// Puts a `poll`'s kernel descriptors in the epoll, and returns how many of them went in.
+fn enlist(epoll: RawFd, files: &[pollfd]) -> usize {
+    let add = |file: &&pollfd| {
+        let flags = EventFlags::from_bits_retain(u32::from(file.events as u16));
+        let (flags, data) = (flags | EventFlags::ONESHOT, EventData::new_u64(FILE));
+        epoll::add(borrow(epoll), borrow(file.fd), data, flags).is_ok()
+    };
+    match files.len() {
+        ..=MOST_FILES => files.iter().take_while(add).count(),
+        _ => 0,
+    }
+}
+
 /// Returns how many events, and whether one of the wait's files is ready.
+///
+/// Only a sleep in the epoll itself keeps the host's bell from waking the next in line too.
 fn doze(epoll: RawFd, events: &mut [epoll_event], wait: &Wait<'_>) -> Result<(usize, bool)> {
     let now = Instant::now;
     let most = wait
         .deadline
         .map(|end| end.saturating_duration_since(now()));
-    if wait.files.is_empty() && most.is_none_or(|most| most >= Duration::from_micros(900)) {
-        return kernel::epoll_sleep(epoll, events, most, wait.mask).map(|count| (count, false));
+    if most.is_none_or(|most| most >= SHORTEST) {
+        let enlisted = &wait.files[..enlist(epoll, wait.files)];
+        let has_all = enlisted.len() == wait.files.len();
+        let slept = has_all.then(|| kernel::epoll_sleep(epoll, events, most, wait.mask));
+        for file in enlisted {
+            let _ = epoll::delete(borrow(epoll), borrow(file.fd));
+        }
+        if let Some(slept) = slept {
+            return slept.map(|count| (count, false));
+        }
     }
     let own = pollfd {
         fd: epoll,
@@ -233,13 +261,14 @@ impl Entered {
         let (place, ticket) = self.begin_sleep(wait)?;
         let sleeper = &self.sleepers[place];
         let (epoll, nudge) = (sleeper.epoll.as_raw_fd(), sleeper.nudge.as_raw_fd());
-        let mut events = [epoll_event { events: 0, u64: 0 }; 5];
-        THREAD.with(|thread| thread.nudge.set(Some(nudge)));
-        let outcome = self.outside(|| match THREAD.with(|thread| thread.caught.get()) {
+        let mut events = [epoll_event { events: 0, u64: 0 }; 5 + MOST_FILES];
+        let thread = self.thread;
+        thread.nudge.set(Some(nudge));
+        let outcome = self.outside(|| match thread.caught.get() {
             0 => doze(epoll, &mut events, wait),
             _ => Err(Errno::INTR),
         });
-        THREAD.with(|thread| thread.nudge.set(None));
+        thread.nudge.set(None);
         self.end_sleep((place, ticket));
         self.link.iter_mut().for_each(|link| link.exchange.relay());
         let was_idle = self.pump();
@@ -258,7 +287,7 @@ impl Entered {
         {
             sleeper.set_inner(None)?;
         }
-        Ok(has_files || has(PROGRAM))
+        Ok(has_files || has(FILE) || has(PROGRAM))
     }
 }
 
@@ -328,7 +357,7 @@ impl Patience {
             return outcome.map(drop);
         }
         // Linux never restarts a call that has a timeout.
-        let caught = THREAD.with(|thread| thread.caught.take());
+        let caught = layer.thread.caught.take();
         match caught == 0 || timeout == 0 && signals::all_restart(caught) {
             true => Ok(()),
             false => Err(Errno::INTR),

@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::{Errno, Result};
-use weft_commons::Protocol;
+use weft_commons::{Protocol, Role, State};
 use weft_guest_driver::{Sender, Shared};
 use weft_protos::tcp::{self, Streams};
 
@@ -34,15 +34,17 @@ fn partial(done: usize, error: impl FnOnce() -> Result<usize>) -> Result<usize> 
 }
 
 impl Layer {
+    /// Runs `work` with the connection locked, and an outbound queue that has room.
     #[inline(always)]
     pub fn with_streams<T>(
         &mut self,
-        mut work: impl FnMut(&Streams<'_>, &mut Sender) -> tcp::Result<T>,
+        open: Open,
+        mut work: impl FnMut(&Streams<'_>, &mut Sender, &mut State) -> tcp::Result<T>,
     ) -> tcp::Result<T> {
         self.want_queues(Protocol::Tcp);
         self.push(|exchange| {
-            let streams = exchange.streams;
-            let outcome = exchange.with_sender(Protocol::Tcp, |sender| work(&streams, sender));
+            let (streams, mut state) = (exchange.streams, open.socket.state.lock());
+            let outcome = exchange.with_sender(Protocol::Tcp, |it| work(&streams, it, &mut state));
             outcome.unwrap_or(Err(tcp::Error::Busy))
         })
     }
@@ -85,10 +87,9 @@ impl Layer {
         let now = self.exchange().streams.readiness(connection);
         match now.map_err(errno)? {
             now if now.error.is_some() => return Err(Errno::NOTCONN),
-            now if now.connecting => self.demote(open, weft_commons::Role::Fresh),
+            now if now.connecting => self.demote(open, Role::Fresh),
             _ => {
-                self.with_streams(|streams, sender| {
-                    let _turn = open.socket.state.lock();
+                self.with_streams(open, |streams, sender, _| {
                     streams.shutdown(sender, connection, how)
                 })
                 .map_err(errno)?;
@@ -100,8 +101,7 @@ impl Layer {
 
     #[inline(always)]
     fn take(&mut self, open: Open, cursor: &mut Cursor<'_>, discards: bool) -> tcp::Result<usize> {
-        self.with_streams(|streams, sender| {
-            let mut state = open.socket.state.lock();
+        self.with_streams(open, |streams, sender, state| {
             let (connection, most) = (open.socket.connection(), cursor.left);
             let length =
                 streams.receive_with(sender, connection, most, |piece| match discards {
@@ -145,8 +145,7 @@ impl Entered {
         let (total, mut done, mut has_ended) = (total.min(MOST_BYTES), 0, false);
         let mut patience = Patience::to_send(open, flags);
         loop {
-            let sent = self.with_streams(|streams, sender| {
-                let mut state = open.socket.state.lock();
+            let sent = self.with_streams(open, |streams, sender, state| {
                 let sent =
                     streams.send_with(sender, open.socket.connection(), total - done, |it| {
                         let filled = fill(it);

@@ -7,7 +7,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt::socket_peercred;
 use rustix::net::{self, RecvFlags, SocketFlags};
-use rustix::process::{PidfdFlags, geteuid, pidfd_open};
+use rustix::process::{PidfdFlags, geteuid, pidfd_open, test_kill_process};
 use weft_abi::Plain;
 use weft_commons::message::{self, Ask, Request, Welcome};
 use weft_commons::{AGENT, MAX_MEMBERS, Protocol, Role};
@@ -16,9 +16,11 @@ use super::{Agent, SOON, Source};
 
 /// Anybody can connect, so those that have shown nothing must not take every descriptor.
 const MOST_STRANGERS: usize = 256;
+const NOBODY: u32 = 65534;
 
 pub struct Client {
     file: OwnedFd,
+    since: Instant,
     pub standing: Standing,
 }
 
@@ -37,29 +39,42 @@ pub fn bell() -> Result<OwnedFd> {
     eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
 }
 
+/// In a user namespace, every user from outside it looks like `nobody`. Only the real one's
+/// processes can be signalled.
+fn is_trusted(client: &OwnedFd) -> bool {
+    socket_peercred(client).is_ok_and(|peer| {
+        let is_same = peer.uid == geteuid()
+            && (peer.uid.as_raw() != NOBODY || test_kill_process(peer.pid).is_ok());
+        peer.uid.is_root() || is_same
+    })
+}
+
 impl Agent {
     fn add_client(&mut self, file: OwnedFd, standing: Standing) {
         let source = Source::Client(self.clients.vacant_key());
         if self.listen_to(&file, source).is_ok() {
-            self.clients.insert(Client { file, standing });
+            self.clients.insert(Client {
+                file,
+                since: Instant::now(),
+                standing,
+            });
         }
     }
 
     pub(super) fn accept(&mut self, door: usize) {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         while let Ok(file) = net::accept_with(&self.doors[door], flags) {
-            let user = socket_peercred(&file).map(|peer| peer.uid);
-            if user.is_ok_and(|user| user.is_root() || user == geteuid()) {
+            if is_trusted(&file) {
                 self.add_client(file, Standing::Trusted);
                 continue;
             }
             let strangers = self.clients.iter();
-            let strangers: Vec<_> = strangers
-                .filter_map(|(key, it)| (it.standing == Standing::Stranger).then_some(key))
-                .collect();
-            if strangers.len() >= MOST_STRANGERS {
-                self.clients
-                    .remove(strangers[self.secret as usize % strangers.len()]);
+            let strangers = strangers.filter(|(_, it)| it.standing == Standing::Stranger);
+            let strangers: Vec<_> = strangers.map(|(key, it)| (it.since, key)).collect();
+            if strangers.len() >= MOST_STRANGERS
+                && let Some(&(_, oldest)) = strangers.iter().min()
+            {
+                self.clients.remove(oldest);
             }
             self.add_client(file, Standing::Stranger);
         }
@@ -77,6 +92,10 @@ impl Agent {
         };
         match request.map(|request| self.answer(key, request)) {
             Some(Ok(())) => {}
+            Some(Err(Errno::ACCESS)) => {
+                self.reply(key, Err(Errno::ACCESS));
+                self.remove_client(key);
+            }
             Some(Err(error)) => self.reply(key, Err(error)),
             None => self.remove_client(key),
         }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
@@ -10,8 +11,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use anyhow::{Context, Result};
 use netlink_packet_route::RouteNetlinkMessage::{self, DelAddress, DelRoute, NewAddress, NewRoute};
 use nix::net::if_::if_nametoindex;
+use weft_abi::Address;
 use weft_abi::handler::MAX_DATA;
-use weft_guest_driver::{Device, Info, Receiver, Sender};
+use weft_guest_driver::{Device, Receiver, Sender};
 
 use super::netlink;
 
@@ -57,22 +59,27 @@ fn open_tun() -> io::Result<(File, u32)> {
         }
         std::ffi::CStr::from_ptr(request.ifr_name.as_ptr()).to_owned()
     };
+    // The host would drop what the kernel sent from a link-local address of its own making.
+    for (setting, value) in [("addr_gen_mode", "1"), ("accept_ra", "0")] {
+        let name = name.to_string_lossy();
+        let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{name}/{setting}"), value);
+    }
     Ok((file, if_nametoindex(name.as_c_str())?))
 }
 
-/// Whether the kernel has addresses that are neither loopback's nor the tenant's.
-pub fn has_others(info: &Info) -> Result<bool> {
+/// A digest of the addresses that are neither loopback's nor the tenant's, or zero for none.
+pub fn other_addresses(own: &[Address]) -> Option<u64> {
     let ip = |entry: nix::ifaddrs::InterfaceAddress| {
         let address = entry.address?;
         let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
         let v6 = address.as_sockaddr_in6().map(|it| it.ip());
-        v4.or(v6
-            .filter(|it| !it.is_unicast_link_local())
-            .map(IpAddr::from))
+        let v6 = v6.filter(|it| !it.is_unicast_link_local());
+        v4.or(v6.map(IpAddr::from))
     };
-    let is_own = |ip: IpAddr| info.addresses.iter().any(|&(own, _)| own == ip);
-    let mut all = nix::ifaddrs::getifaddrs()?.filter_map(ip);
-    Ok(all.any(|ip| !ip.is_loopback() && !is_own(ip)))
+    let all = nix::ifaddrs::getifaddrs().ok()?.filter_map(ip);
+    let others = all.filter(|&ip| !ip.is_loopback() && !own.contains(&ip.into()));
+    let hasher = BuildHasherDefault::<DefaultHasher>::new();
+    Some(others.fold(0, |digest, ip| hasher.hash_one((digest, ip)) | 1))
 }
 
 impl Interface {

@@ -32,8 +32,10 @@ use crate::Stop;
 
 /// How often it looks for a restarted backend, and for sockets that have vanished.
 const TICK: Duration = Duration::from_millis(100);
-/// How often it looks for a kick that is owed, and how long after a process's end it sweeps.
+/// How soon it looks for a kick that is owed, and how long after a process's end it sweeps.
 const SOON: Duration = Duration::from_millis(1);
+/// How often it looks while programs keep kicking for themselves.
+const RELAXED: Duration = Duration::from_millis(4);
 /// A sweep reads a line for each socket, so it rests for this many times as long as it took.
 const REST: u32 = 100;
 /// Once its programs have gone, it waits this long for a backend that has gone too.
@@ -206,7 +208,7 @@ impl Agent {
         if is_over || !is_served {
             self.stack.exchange.device.kick();
         }
-        self.watch_at = (!is_over).then(|| now + SOON);
+        self.watch_at = (!is_over).then(|| now + if is_served { RELAXED } else { SOON });
     }
 
     fn tick(&mut self, now: Instant) {
@@ -217,6 +219,13 @@ impl Agent {
         }
         self.stack.drain_members();
         self.stack.reserve_ports();
+        // Whoever posted it may have been killed before it could ring.
+        let members = (0..).zip(&self.stack.exchange.commons.members[..self.bells.len()]);
+        let unread = members.filter_map(|(number, it)| it.has_mail().then_some(number));
+        self.stack.exchange.to_ring.extend(unread);
+        if self.namespaces.is_empty() {
+            self.stack.survey_interfaces();
+        }
         // A door that ran out of descriptors gives no new edge.
         (0..self.doors.len()).for_each(|door| self.accept(door));
     }

@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use weft_commons::{AGENT, Commons, Exchange, MAX_RINGS, Protocol, Settings};
@@ -39,6 +40,7 @@ pub struct Stack {
     shared_senders: [Sender; 2],
     config: tcp::Config<'static>,
     reservation: Reservation,
+    survey_at: Instant,
 }
 
 /// A quarter of the arena is for connections, half for their data, and the rest for queues.
@@ -68,7 +70,6 @@ impl Stack {
             tcp_root: tcp.root(),
             interface: interface.index,
             address_count: info.addresses.len(),
-            has_other_interfaces: interface::has_others(&info)?,
             agent_queues: [tcp_home.index(), udp_home.queue().index()],
             shared_senders: shared_senders.each_ref().map(Sender::place),
             ..Settings::default()
@@ -100,9 +101,22 @@ impl Stack {
             shared_senders,
             config,
             reservation: Reservation::new(),
+            survey_at: Instant::now(),
         };
+        stack.survey_interfaces();
         stack.reserve_ports();
         Ok(stack)
+    }
+
+    /// A guest's other interfaces can come and go. It looks at most once a second.
+    pub fn survey_interfaces(&mut self) {
+        let (commons, now) = (self.exchange.commons, Instant::now());
+        if now >= self.survey_at
+            && let Some(digest) = interface::other_addresses(commons.settings().addresses())
+        {
+            commons.other_addresses.store(digest, SeqCst);
+            self.survey_at = now + Duration::from_secs(1);
+        }
     }
 
     pub fn reserve_ports(&mut self) {
@@ -149,8 +163,10 @@ impl Stack {
     /// Clears up after a member that has exited, been killed or run another program.
     pub fn dismiss(&mut self, member: u32) {
         let commons = self.exchange.commons;
-        for (_, socket) in commons.sockets() {
-            socket.set_watched(member, false);
+        for (id, socket) in commons.sockets() {
+            if socket.set_watched(member, false) {
+                let _ = self.exchange.bring_home(id.index);
+            }
         }
         commons.members[member as usize].prepare();
         for pair in &mut self.pairs {

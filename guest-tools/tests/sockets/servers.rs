@@ -64,8 +64,9 @@ fn nginx_config(folder: &str) -> String {
 }
 
 #[test]
-fn redis_serves_its_benchmark_and_saves_from_a_child() {
-    let (hosts, folder) = (Hosts::weft(), tempfile::tempdir().unwrap());
+fn redis_serves_its_benchmark_on_two_lanes_and_saves_from_a_child() {
+    let hosts = Hosts::Weft(Backend::pair("workers = 2", "lanes = 2"));
+    let folder = tempfile::tempdir().unwrap();
     let line = format!("{REDIS} --dir {}", folder.path().display());
     let mut server = start(&hosts, &line, "Ready to accept");
     let ask = |words: &str| client(&hosts, &format!("redis-cli -h 10.0.0.1 {words}"));
@@ -75,6 +76,13 @@ fn redis_serves_its_benchmark_and_saves_from_a_child() {
         let count: u32 = ask("getdel counter:__rand_int__").trim().parse().unwrap();
         assert!(count >= 4000, "{options}: {count}");
     }
+    let facts = fs::read_to_string(format!("/proc/{}/io", server.id())).unwrap();
+    let reads = facts.lines().find_map(|line| line.strip_prefix("syscr: "));
+    let reads: u32 = reads.unwrap().parse().unwrap();
+    assert!(
+        reads < 4000,
+        "12,000 requests took {reads} system calls to read"
+    );
     assert_eq!(ask("setrange large 5000000 x").trim(), "5000001");
     ask("bgsave");
     server.expect("Background saving terminated with success");
@@ -210,7 +218,7 @@ fn redis_and_nginx_run_in_a_vm() {
     ));
     assert_eq!(count, "2000\n");
     assert!(
-        vm.run("kill $!; wait $!; while pidof exe weft-agent; do sleep 0.1; done")
+        vm.run("kill $!; wait $!; while pidof weft-agent; do sleep 0.1; done")
             .1
     );
     assert!(!vm.run("ip address | grep 10.0.0.1").1);

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::io::{Errno, Result};
 use weft_commons::Role;
 
-use crate::entry::{enter, enter_for, enter_socket};
+use crate::entry::{THREAD, enter, enter_for, enter_socket};
 use crate::stream::errno;
 use crate::table::{self, Kind};
 use crate::user::Pointer;
@@ -15,6 +15,10 @@ use crate::{kernel, process};
 pub fn close_one(fd: c_int) -> Option<Result<c_int>> {
     if table::is(fd, Kind::Private) {
         return Some(Err(Errno::BADF));
+    }
+    // The layer's own closes must be no point at which a thread can be cancelled.
+    if THREAD.with(|thread| thread.is_inside.get()) {
+        return Some(kernel::close(fd));
     }
     let (mut layer, handle) = enter_for(fd).filter(|_| !process::is_borrowing_memory())?;
     // The descriptor is gone whatever the kernel says.
@@ -54,7 +58,13 @@ fn duplicate(
         return Some(Err(Errno::BUSY));
     }
     let matters = table::is(fd, Kind::Tracked) || is(Kind::Tracked);
-    let mut layer = (matters && !process::is_borrowing_memory()).then(enter)??;
+    (matters && !process::is_borrowing_memory()).then_some(())?;
+    if let Some(target @ 0..=2) = target
+        && table::is(fd, Kind::Tracked)
+    {
+        super::stdio::replace_standard(target);
+    }
+    let mut layer = enter()?;
     let copied = match target.and_then(|target| layer.find(target).zip(Some(target))) {
         Some((replaced, target)) => layer.closing(replaced, target, copy),
         None => copy(),

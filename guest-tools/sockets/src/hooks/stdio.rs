@@ -1,9 +1,13 @@
 //! Streams on sockets. libc's own read and write from inside it, where no hook can see.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::FILE;
+use rustix::io::Result;
 
+use crate::kernel;
 use crate::table::{self, Kind};
 
 /// `cookie_io_functions_t`.
@@ -11,7 +15,7 @@ use crate::table::{self, Kind};
 struct Functions {
     read: unsafe extern "C" fn(*mut c_void, *mut c_void, usize) -> isize,
     write: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> isize,
-    seek: extern "C" fn(*mut c_void, *mut i64, c_int) -> c_int,
+    seek: unsafe extern "C" fn(*mut c_void, *mut i64, c_int) -> c_int,
     close: unsafe extern "C" fn(*mut c_void) -> c_int,
 }
 
@@ -25,6 +29,9 @@ struct Stream {
 
 unsafe extern "C" {
     fn fopencookie(cookie: *mut c_void, mode: *const c_char, functions: Functions) -> *mut FILE;
+    fn vasprintf(text: *mut *mut c_void, format: *const c_char, arguments: *mut c_void) -> c_int;
+    fn __flbf(stream: *mut FILE) -> c_int;
+    fn __fbufsize(stream: *mut FILE) -> usize;
     static mut stdin: *mut FILE;
     static mut stdout: *mut FILE;
     static mut stderr: *mut FILE;
@@ -48,9 +55,13 @@ unsafe extern "C" fn write(cookie: *mut c_void, bytes: *const c_void, length: us
     done as isize
 }
 
-extern "C" fn seek(_: *mut c_void, _: *mut i64, _: c_int) -> c_int {
-    crate::kernel::set_errno(rustix::io::Errno::SPIPE);
-    -1
+/// A standard stream's descriptor can become a file again.
+unsafe extern "C" fn seek(cookie: *mut c_void, offset: *mut i64, from: c_int) -> c_int {
+    // SAFETY: libc passes its own variable.
+    unsafe {
+        *offset = libc::lseek(cookie.addr() as c_int, *offset, from);
+        (*offset).min(0) as c_int
+    }
 }
 
 unsafe extern "C" fn close(cookie: *mut c_void) -> c_int {
@@ -61,7 +72,6 @@ unsafe extern "C" fn close(cookie: *mut c_void) -> c_int {
 /// # Safety
 /// `mode` is a C string.
 unsafe fn open(fd: c_int, mode: *const c_char) -> Option<*mut FILE> {
-    table::is(fd, Kind::Tracked).then_some(())?;
     let functions = Functions {
         read,
         write,
@@ -80,22 +90,108 @@ unsafe fn open(fd: c_int, mode: *const c_char) -> Option<*mut FILE> {
     }
 }
 
-/// For a program that is started on a connection, as by inetd.
-pub fn adopt_standard_streams() {
-    // SAFETY: glibc lets these three be assigned, and the program has not started.
+/// For a socket on descriptor 0, 1 or 2: from inetd, say, or a shell's redirection.
+pub fn replace_standard(fd: c_int) {
+    static IS_REPLACED: [AtomicBool; 3] = [const { AtomicBool::new(false) }; 3];
+    if IS_REPLACED[fd as usize].swap(true, Relaxed) {
+        return;
+    }
+    let variable = [&raw mut stdin, &raw mut stdout, &raw mut stderr][fd as usize];
+    // SAFETY: glibc lets these three be assigned, and the old stream stays valid.
     unsafe {
-        stdin = open(0, c"r".as_ptr()).unwrap_or(stdin);
-        stdout = open(1, c"w".as_ptr()).unwrap_or(stdout);
-        if let Some(stream) = open(2, c"w".as_ptr()) {
+        let Some(stream) = open(fd, if fd == 0 { c"r" } else { c"w" }.as_ptr()) else {
+            return;
+        };
+        let is_by_line = __flbf(*variable) != 0;
+        if fd == 2 || __fbufsize(*variable) == 1 {
             libc::setvbuf(stream, std::ptr::null_mut(), libc::_IONBF, 0);
-            stderr = stream;
+        } else if is_by_line {
+            libc::setvbuf(stream, std::ptr::null_mut(), libc::_IOLBF, 0);
         }
+        libc::fflush(variable.replace(stream));
+    }
+}
+
+/// # Safety
+/// The format and its arguments are as for `vdprintf`.
+unsafe fn print(fd: c_int, format: *const c_char, arguments: *mut c_void) -> Option<Result<c_int>> {
+    table::is(fd, Kind::Tracked).then_some(())?;
+    let mut text = std::ptr::null_mut();
+    // SAFETY: the caller's promise, and libc allocates as many bytes as it says.
+    unsafe {
+        let Ok(length) = usize::try_from(vasprintf(&mut text, format, arguments)) else {
+            return Some(Err(kernel::errno()));
+        };
+        let cookie = std::ptr::without_provenance_mut(fd as usize);
+        let outcome = match write(cookie, text, length) as usize == length {
+            true => Ok(length as c_int),
+            false => Err(kernel::errno()),
+        };
+        libc::free(text);
+        Some(outcome)
     }
 }
 
 hooks! {
     fn fdopen(fd: c_int, mode: *const c_char) -> usize {
         // SAFETY: it is the program's mode.
-        unsafe { open(fd, mode) }.map(|stream| Ok(stream.expose_provenance()))
+        let stream = table::is(fd, Kind::Tracked).then(|| unsafe { open(fd, mode) })?;
+        stream.map(|stream| Ok(stream.expose_provenance()))
+    }
+
+    fn vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int {
+        // SAFETY: they are the program's.
+        unsafe { print(fd, format, arguments) }
+    }
+
+    fn __vdprintf_chk(
+        fd: c_int,
+        level: c_int,
+        format: *const c_char,
+        arguments: *mut c_void,
+    ) -> c_int {
+        // SAFETY: they are the program's.
+        unsafe { print(fd, format, arguments) }
     }
 }
+
+/// Rust cannot define a variadic function. This makes the `va_list` of the System V ABI, and
+/// passes it in `$register`, after the `$fixed` arguments.
+macro_rules! variadic {
+    ($name:ident calls $target:ident, $fixed:literal, $register:literal) => {
+        #[unsafe(naked)]
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name() {
+            std::arch::naked_asm!(
+                ".cfi_startproc",
+                "sub rsp, 216",
+                ".cfi_adjust_cfa_offset 216",
+                // The registers that arguments come in, from rsp + 32.
+                "mov [rsp + 48], rdx",
+                "mov [rsp + 56], rcx",
+                "mov [rsp + 64], r8",
+                "mov [rsp + 72], r9",
+                ".irp n, 0, 1, 2, 3, 4, 5, 6, 7",
+                r"movaps [rsp + 80 + 16 * \n], xmm\n",
+                ".endr",
+                // The list: where the next integer and float are, the stack's part, and the above.
+                concat!("mov dword ptr [rsp], 8 * ", $fixed),
+                "mov dword ptr [rsp + 4], 48",
+                "lea rax, [rsp + 224]",
+                "mov [rsp + 8], rax",
+                "lea rax, [rsp + 32]",
+                "mov [rsp + 16], rax",
+                concat!("mov ", $register, ", rsp"),
+                "call {target}@PLT",
+                "add rsp, 216",
+                ".cfi_adjust_cfa_offset -216",
+                "ret",
+                ".cfi_endproc",
+                target = sym $target,
+            );
+        }
+    };
+}
+
+variadic!(dprintf calls vdprintf, 2, "rdx");
+variadic!(__dprintf_chk calls __vdprintf_chk, 3, "rcx");

@@ -185,11 +185,13 @@ static void streams_work_on_sockets(void)
 {
     FILE *out = fdopen(dup(connection), "w");
     FILE *in = fdopen(connection, "r");
-    char line[16];
+    char line[32];
 
     fprintf(out, "line %d\n", 1);
     note("closed", fclose(out));
-    printf("  %s", fgets(line, sizeof(line), in));
+    note("printed", dprintf(connection, "%d %.1f %s %d %d %d\n", 2, 3.5, "four", 5, 6, 7));
+    for (int i = 0; i < 2; i++)
+        printf("  %s", fgets(line, sizeof(line), in));
     note("same descriptor", fileno(in) == connection);
 }
 

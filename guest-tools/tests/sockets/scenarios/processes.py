@@ -79,6 +79,15 @@ def a_connection_passes_through_exec():
 
 
 @scenario
+def a_shell_can_redirect_to_a_connection():
+    peer("server = listener()")
+    place = f"/dev/tcp/10.0.0.2/{peer('port(server)')}"
+    script = f"exec 3<>{place}; echo hello >&3; read -r word <&3; echo got $word"
+    h.tell("c = server.accept()[0]; c.send(c.recv(9))")
+    note("shell", (subprocess.check_output(["bash", "-c", script]), h.answer()))
+
+
+@scenario
 def exec_closes_what_is_marked_so():
     with h.connected():
         child = fork(lambda: os.execvp("sleep", ["sleep", "600"]))

@@ -113,6 +113,16 @@ def the_first_send_binds_even_while_another_thread_receives():
 
 
 @scenario
+def a_socket_s_first_datagrams_stay_in_order():
+    for family in AF_INET, AF_INET6:
+        _, far = bound(family)
+        u = socket.socket(family, SOCK_DGRAM)
+        for byte in b"abcdefgh":
+            u.sendto(bytes([byte]), far)
+        note("order", peer("b''.join(u.recv(1) for _ in range(8))"))
+
+
+@scenario
 def one_socket_serves_loopback_and_the_network():
     u, _ = bound()
     near = socket.socket(AF_INET, SOCK_DGRAM)

@@ -1,0 +1,207 @@
+//! Debian's Redis and nginx with their usual clients, on Weft's sockets and on Linux's.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use weft_testbed::{Backend, Namespace, Process, binary, eventually, run};
+
+use crate::measure::{Comparison, best, cores, interleave, per_cpu_second, pin};
+
+const GETS: u64 = 200_000;
+const FILE_BYTES: usize = 612;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Placement {
+    OneCore,
+    ClientApart,
+    /// Weft's worker has the other core, and sleeps when it is idle.
+    WorkerApart,
+}
+
+/// The server's host is 10.0.0.1, and the client's 10.0.0.2.
+enum Hosts {
+    Weft(Backend),
+    Linux([Namespace; 2]),
+}
+
+impl Hosts {
+    fn weft(placement: Placement) -> Self {
+        let core = cores()[usize::from(placement == Placement::WorkerApart)];
+        Self::Weft(Backend::pair(&format!("cores = [{core}]\nspin_us = 0"), ""))
+    }
+
+    fn linux(_: Placement) -> Self {
+        let hosts = [Namespace::create(), Namespace::create()];
+        hosts[0].connect("link0", &hosts[1], "link0");
+        hosts[0].ip("address add 10.0.0.1/24 dev link0");
+        hosts[1].ip("address add 10.0.0.2/24 dev link0");
+        Self::Linux(hosts)
+    }
+
+    /// TCP's handlers start in the quick tier.
+    fn await_optimised(&self) {
+        let Self::Weft(backend) = self else {
+            return;
+        };
+        let is_optimised = |tenant| {
+            let status = backend.status(tenant);
+            let mut programs = status["programs"].as_array().into_iter().flatten();
+            programs.all(|program| program["tier"] == "optimised")
+        };
+        eventually("the handlers are optimised", || {
+            is_optimised("a") && is_optimised("b")
+        });
+    }
+
+    fn command(&self, host: usize, line: &str) -> Command {
+        let mut command = match self {
+            Self::Linux(hosts) => hosts[host].command("env"),
+            Self::Weft(backend) => {
+                let mut command = Command::new(binary("weft-guest"));
+                command
+                    .arg("--socket")
+                    .arg(backend.socket(["a", "b"][host]));
+                command.args(["exec", "--"]);
+                command
+            }
+        };
+        command.args(line.split_whitespace());
+        command
+    }
+}
+
+struct Workload {
+    /// Sets the server up in a folder of its own, and waits until it serves.
+    start: fn(&Hosts, &Path) -> Process,
+    /// Runs the client once, and returns how many requests were answered.
+    load: fn(&Hosts) -> u64,
+}
+
+/// A server that is running, on hosts of its own.
+struct Site {
+    server: Process,
+    /// Keeps the client's agent up between runs.
+    _idler: Process,
+    hosts: Hosts,
+    client_core: usize,
+    _folder: tempfile::TempDir,
+}
+
+impl Site {
+    fn open(workload: &Workload, hosts: fn(Placement) -> Hosts, placement: Placement) -> Self {
+        let folder = tempfile::tempdir_in("/tmp").expect("a temporary folder");
+        let client_core = cores()[usize::from(placement == Placement::ClientApart)];
+        pin(&cores());
+        let hosts = hosts(placement);
+        pin(&[client_core]);
+        let mut idler = Process::spawn(hosts.command(1, "cat"));
+        idler.type_line("ready");
+        idler.expect("ready");
+        pin(&cores()[..1]);
+        let server = (workload.start)(&hosts, folder.path());
+        hosts.await_optimised();
+        Self {
+            server,
+            _idler: idler,
+            hosts,
+            client_core,
+            _folder: folder,
+        }
+    }
+
+    fn rate(&self, workload: &Workload) -> f64 {
+        pin(&[self.client_core]);
+        per_cpu_second(|| (workload.load)(&self.hosts))
+    }
+}
+
+/// nginx's worker would outlive a master that was killed.
+impl Drop for Site {
+    fn drop(&mut self) {
+        self.server.stop(Signal::SIGTERM);
+    }
+}
+
+fn compare(workload: &Workload) -> Comparison {
+    use Placement::{ClientApart, OneCore, WorkerApart};
+    let choose = |side, hosts, placements: &[Placement]| {
+        let open = |&placement| Site::open(workload, hosts, placement);
+        let mut sites: Vec<_> = placements.iter().map(open).collect();
+        let measure = |placement| sites[placement as usize].rate(workload);
+        let chosen = best(side, placements, |rate| rate, measure);
+        sites.swap_remove(chosen as usize)
+    };
+    let ours = choose(
+        "Weft",
+        Hosts::weft as fn(_) -> _,
+        &[OneCore, ClientApart, WorkerApart],
+    );
+    let theirs = choose("Linux", Hosts::linux, &[OneCore, ClientApart]);
+    interleave(5, || ours.rate(workload), || theirs.rate(workload))
+}
+
+fn start_redis(hosts: &Hosts, folder: &Path) -> Process {
+    let mut command = hosts.command(0, "redis-server --protected-mode no --dir");
+    command.arg(folder).args(["--save", ""]);
+    let mut server = Process::spawn(command);
+    server.expect("Ready to accept");
+    run(&mut hosts.command(1, "redis-cli -h 10.0.0.1 set key:__rand_int__ xxx"));
+    server
+}
+
+fn load_redis(hosts: &Hosts) -> u64 {
+    let line = format!("redis-benchmark -h 10.0.0.1 -t get -c 64 -n {GETS} --csv");
+    let report = run(&mut hosts.command(1, &line));
+    assert!(report.contains("\"GET\""), "{report}");
+    GETS
+}
+
+/// The file is as large as nginx's welcome page. The settings are those that suit Linux best.
+fn start_nginx(hosts: &Hosts, folder: &Path) -> Process {
+    let path = folder.display();
+    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
+    let temporary = temporary.map(|kind| format!("{kind}_temp_path {path};"));
+    let config = format!(
+        "user root root; daemon off; pid {path}/pid; error_log stderr notice;
+         events {{ }}
+         http {{
+             access_log off; open_file_cache max=16; keepalive_requests 1000000; {}
+             server {{ listen 80; root {path}; }}
+         }}",
+        temporary.concat()
+    );
+    fs::write(folder.join("nginx.conf"), config)
+        .and_then(|()| fs::write(folder.join("page.html"), [b'x'; FILE_BYTES]))
+        .expect("the files are written");
+    let line = format!("/usr/sbin/nginx -e stderr -c {path}/nginx.conf");
+    let mut server = Process::spawn(hosts.command(0, &line));
+    server.expect("start worker process ");
+    server
+}
+
+fn load_nginx(hosts: &Hosts) -> u64 {
+    let report = run(&mut hosts.command(1, "wrk -t 1 -c 64 -d 1 http://10.0.0.1/page.html"));
+    assert!(
+        !report.contains("errors") && !report.contains("Non-2xx"),
+        "{report}"
+    );
+    let line = report.lines().find(|line| line.contains("requests in"));
+    line.and_then(|line| line.split_whitespace().next()?.parse().ok())
+        .expect("wrk counts its requests")
+}
+
+pub fn redis() -> Result<Comparison, String> {
+    Ok(compare(&Workload {
+        start: start_redis,
+        load: load_redis,
+    }))
+}
+
+pub fn nginx() -> Result<Comparison, String> {
+    Ok(compare(&Workload {
+        start: start_nginx,
+        load: load_nginx,
+    }))
+}

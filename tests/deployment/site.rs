@@ -1,9 +1,12 @@
 //! The setting of most tests: a backend with an uplink to Linux, and traffic for its tenants.
 
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use weft_testbed::{Backend, Process, Qemu, Stream, VmOptions, Wire, eventually};
+use tempfile::TempDir;
+use weft_testbed::{Backend, Process, Qemu, Stream, Vm, VmOptions, Wire, binary, eventually};
 
 /// Where tenant `a`, which the test is about, echoes.
 pub const A: &str = "192.0.2.2:7";
@@ -104,4 +107,43 @@ pub fn expect_echo(socket: &std::net::UdpSocket, to: &str) {
         let asked = socket.send_to(&question, to);
         asked.and_then(|_| socket.recv(&mut answer)).is_ok() && answer == question
     });
+}
+
+/// Starts an echo server in a guest that has `/counter.o`, which then counts its IPv4 packets.
+pub fn echo_and_count(vm: &mut Vm) {
+    let command = "echo load count /counter.o | weft-guest echo --udp 7 --commands &";
+    vm.console.type_line(command);
+    vm.console.expect("done: count");
+}
+
+/// What that program has counted for tenant `a`.
+pub fn count(backend: &Backend) -> u64 {
+    let entry: serde_json::Value =
+        serde_json::from_str(&backend.weft("map dump a tallies")).unwrap();
+    entry["value"]["packets"].as_u64().unwrap()
+}
+
+/// The exit status, and all that the command printed.
+pub fn outcome(command: &mut Command) -> (i32, String) {
+    let output = command.output().unwrap();
+    let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    (output.status.code().unwrap(), printed)
+}
+
+/// `weft` with a config, and these words before it.
+pub fn weft(words: &str, config: &Path) -> Command {
+    let mut command = Command::new(binary("weft"));
+    command
+        .args(words.split_whitespace())
+        .arg("--config")
+        .arg(config);
+    command
+}
+
+/// A folder that holds a config, and serves as its `runtime_dir`.
+pub fn configure(text: &str) -> (TempDir, PathBuf) {
+    let folder = tempfile::tempdir_in("/tmp").unwrap();
+    let file = folder.path().join("weft.toml");
+    std::fs::write(&file, format!("runtime_dir = {:?}\n{text}", folder.path())).unwrap();
+    (folder, file)
 }

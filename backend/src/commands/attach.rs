@@ -1,7 +1,7 @@
 //! `weft args` and `weft xml`.
 
 use std::io::{self, Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
@@ -22,6 +22,9 @@ pub enum Command {
         /// The guest's memory, all of which must be shared
         #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = size)]
         memory: String,
+        /// QEMU runs without KVM [default: if there is no /dev/kvm]
+        #[arg(long)]
+        emulated: bool,
     },
     /// Print a libvirt domain's XML with a tenant's device and shared memory added
     Xml {
@@ -92,8 +95,13 @@ impl Device {
 impl Command {
     pub fn run(&self, out: &mut impl Write) -> Result<()> {
         let text = match self {
-            Self::Args { device, memory } => {
-                let words = device.attachment()?.arguments(memory);
+            Self::Args {
+                device,
+                memory,
+                emulated,
+            } => {
+                let is_emulated = *emulated || !Path::new("/dev/kvm").exists();
+                let words = device.attachment()?.arguments(memory, is_emulated);
                 let words: Vec<_> = words.iter().map(|word| quote(word)).collect();
                 words.join(" ") + "\n"
             }

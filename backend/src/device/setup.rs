@@ -8,6 +8,7 @@ use weft_dataplane::RingSetup;
 use super::memory::Table;
 
 pub const VERSION_1: u64 = 1 << 32;
+pub const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
 pub const LOG_ALL: u64 = VhostUserVirtioFeatures::LOG_ALL.bits();
 
 /// What a device offers, beyond what every device does.
@@ -31,7 +32,8 @@ pub trait Device: Sync {
 pub struct Ring {
     pub place: RingSetup,
     pub is_placed: bool,
-    pub is_enabled: bool,
+    /// What the hypervisor last said, which may have been before any feature was agreed.
+    pub is_enabled: Option<bool>,
     /// The index that the hypervisor last gave. The used index takes its place once there is one.
     pub base: u16,
 }
@@ -49,6 +51,9 @@ impl Setup {
         // QEMU starts the rings of a migrating guest before it sends the log.
         let awaits_log = self.features & LOG_ALL != 0 && self.table.log.is_none();
         let ring = self.rings.get(ring).filter(|_| !awaits_log)?;
-        (ring.is_enabled && ring.is_placed && ring.place.kick.is_some()).then_some(&ring.place)
+        let is_enabled = ring
+            .is_enabled
+            .unwrap_or(self.features & PROTOCOL_FEATURES == 0);
+        (is_enabled && ring.is_placed && ring.place.kick.is_some()).then_some(&ring.place)
     }
 }

@@ -21,17 +21,14 @@ use vhost::vhost_user::message::{
 };
 use vhost::vhost_user::{
     Error, GpuBackend, Result, VhostUserBackendReqHandlerMut, VhostUserProtocolFeatures,
-    VhostUserVirtioFeatures,
 };
 
 use super::dirty::Log;
 use super::memory::Table;
-use super::setup::{Device, LOG_ALL, Offer, Ring, Setup, VERSION_1};
+use super::setup::{Device, LOG_ALL, Offer, PROTOCOL_FEATURES, Ring, Setup, VERSION_1};
 use super::{SHARE_HINT, primed};
 use crate::host::Tenant;
 use crate::lock;
-
-const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
 
 struct Connection<'c> {
     tenant: &'c Tenant,
@@ -107,12 +104,8 @@ impl Connection<'_> {
                  arguments that `weft args` prints"
             ));
         }
-        let fresh = Ring {
-            is_enabled: self.setup.features & PROTOCOL_FEATURES == 0,
-            ..Ring::default()
-        };
         let count = self.setup.rings.len().max(index + 1);
-        self.setup.rings.resize(count, fresh);
+        self.setup.rings.resize(count, Ring::default());
         let was_live = self.setup.live(index).is_some();
         change(&mut self.setup.rings[index]);
         if was_live || self.setup.live(index).is_some() {
@@ -158,12 +151,6 @@ impl VhostUserBackendReqHandlerMut for Connection<'_> {
             ));
         }
         let old = std::mem::replace(&mut self.setup.features, features);
-        // Without the protocol's features there is no message that enables a ring.
-        if (old ^ features) & PROTOCOL_FEATURES != 0 {
-            let idle = self.setup.rings.iter_mut();
-            idle.filter(|ring| ring.place.kick.is_none())
-                .for_each(|ring| ring.is_enabled = features & PROTOCOL_FEATURES == 0);
-        }
         if old & !features & LOG_ALL != 0 {
             return self.set_table(Ok(self.setup.table.with_log(None)));
         }
@@ -280,7 +267,7 @@ impl VhostUserBackendReqHandlerMut for Connection<'_> {
     }
 
     fn set_vring_enable(&mut self, index: u32, is_enabled: bool) -> Result<()> {
-        self.change_ring(index, |ring| ring.is_enabled = is_enabled)
+        self.change_ring(index, |ring| ring.is_enabled = Some(is_enabled))
     }
 
     /// The device has no configuration, but QEMU's GPIO device insists on reading some.

@@ -114,6 +114,32 @@ fn share_memory(domain: Node<'_, '_>) -> Option<Edit> {
         .or_else(overrides)
 }
 
+/// Each of QEMU's arguments is a flag, its value, and the part by which an older value is known.
+fn add_arguments(domain: Node<'_, '_>, wanted: &[(&str, String, String)]) -> Option<Edit> {
+    let Some(prefix) = domain.lookup_prefix(QEMU_NAMESPACE) else {
+        let mut names =
+            std::iter::successors(Some("qemu".to_owned()), |name| Some(format!("{name}_")));
+        let free = names.find(|name| domain.lookup_namespace_uri(Some(name)).is_none())?;
+        let end = domain.attribute_node("type")?.range().end;
+        return Some((end..end, format!(" xmlns:{free}='{QEMU_NAMESPACE}'")));
+    };
+    let mut all = domain.children();
+    let Some(line) = all.find(|node| node.has_tag_name((QEMU_NAMESPACE, "commandline"))) else {
+        return append(domain, &[format!("<{prefix}:commandline/>")]);
+    };
+    wanted.iter().find_map(|(flag, value, mark)| {
+        let is_ours = |node: &Node<'_, '_>| {
+            node.attribute("value")
+                .is_some_and(|old| old.contains(mark))
+        };
+        let argument = |word| format!("<{prefix}:arg value='{}'/>", escape(word));
+        match line.children().find(is_ours) {
+            Some(old) => set_attribute(old, "value", value),
+            None => append(line, &[argument(flag), argument(value)]),
+        }
+    })
+}
+
 impl Attachment {
     /// The domain with shared memory and the device. Given that, it changes nothing.
     pub fn add_to_domain(&self, mut text: String) -> Result<String> {
@@ -132,7 +158,7 @@ impl Attachment {
                  one"
             );
             let device = || match self.kind {
-                DeviceKind::Weft => self.add_command_line(domain),
+                DeviceKind::Weft => self.add_weft_device(domain),
                 DeviceKind::VirtioNet => self.add_interface(domain),
             };
             match share_memory(domain).or_else(device) {
@@ -152,6 +178,14 @@ impl Attachment {
                 && child(device, "source").and_then(|source| source.attribute("path"))
                     == Some(&self.socket)
         });
+        let has_msix = self.has_msix(domain.attribute("type") == Some("qemu"));
+        if is_there {
+            let none = "virtio-net-pci.vectors=0";
+            return add_arguments(domain, &[("-global", none.into(), none.into())])
+                .filter(|_| !has_msix);
+        }
+        // With several queues, libvirt insists on MSI-X.
+        let queues = if has_msix { self.queues } else { 1 };
         let lines = [
             "<interface type='vhostuser'>".into(),
             format!("  <mac address='{}'/>", self.mac),
@@ -162,24 +196,13 @@ impl Attachment {
             "    <reconnect enabled='yes' timeout='1'/>".into(),
             "  </source>".into(),
             "  <model type='virtio'/>".into(),
-            format!("  <driver queues='{}'/>", self.queues),
+            format!("  <driver queues='{queues}'/>"),
             "</interface>".into(),
         ];
-        append(devices, &lines).filter(|_| !is_there)
+        append(devices, &lines)
     }
 
-    fn add_command_line(&self, domain: Node<'_, '_>) -> Option<Edit> {
-        let Some(prefix) = domain.lookup_prefix(QEMU_NAMESPACE) else {
-            let mut names =
-                std::iter::successors(Some("qemu".to_owned()), |name| Some(format!("{name}_")));
-            let free = names.find(|name| domain.lookup_namespace_uri(Some(name)).is_none())?;
-            let end = domain.attribute_node("type")?.range().end;
-            return Some((end..end, format!(" xmlns:{free}='{QEMU_NAMESPACE}'")));
-        };
-        let mut all = domain.children();
-        let Some(line) = all.find(|node| node.has_tag_name((QEMU_NAMESPACE, "commandline"))) else {
-            return append(domain, &[format!("<{prefix}:commandline/>")]);
-        };
+    fn add_weft_device(&self, domain: Node<'_, '_>) -> Option<Edit> {
         // Devices in JSON are made last, so this one takes a slot that libvirt's have left free.
         let (id, driver) = (&self.id, self.qemu_driver());
         let naming = format!(r#""id":"{id}","chardev":"{id}""#);
@@ -191,16 +214,6 @@ impl Attachment {
                 naming,
             ),
         ];
-        wanted.iter().find_map(|(flag, value, mark)| {
-            let is_ours = |node: &Node<'_, '_>| {
-                node.attribute("value")
-                    .is_some_and(|old| old.contains(mark))
-            };
-            let argument = |word| format!("<{prefix}:arg value='{}'/>", escape(word));
-            match line.children().find(is_ours) {
-                Some(old) => set_attribute(old, "value", value),
-                None => append(line, &[argument(flag), argument(value)]),
-            }
-        })
+        add_arguments(domain, &wanted)
     }
 }

@@ -13,6 +13,9 @@ use crate::config::{Config, DeviceKind};
 /// The first QEMU that takes `reconnect-ms`. Later ones take nothing else.
 const HAS_RECONNECT_MS: Version = Version(9, 2);
 
+/// The first QEMU that, without KVM, survives MSI-X on a vhost-user network device.
+const EMULATES_MSIX: Version = Version(8, 0);
+
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Hypervisor {
     /// Its GPIO device stands in for Weft's
@@ -79,11 +82,15 @@ impl Attachment {
         })
     }
 
+    fn has_msix(&self, is_emulated: bool) -> bool {
+        !is_emulated || self.qemu_version >= EMULATES_MSIX
+    }
+
     /// `memory` is the guest's size, such as `4G`.
-    pub fn arguments(&self, memory: &str) -> Vec<String> {
+    pub fn arguments(&self, memory: &str, is_emulated: bool) -> Vec<String> {
         let pairs = match self.hypervisor {
             Hypervisor::CloudHypervisor => self.for_cloud_hypervisor(memory),
-            _ => self.for_qemu(memory),
+            _ => self.for_qemu(memory, is_emulated),
         };
         let words = pairs
             .into_iter()
@@ -107,7 +114,7 @@ impl Attachment {
         format!("socket,id={id},path={path},{reconnect}")
     }
 
-    fn for_qemu(&self, memory: &str) -> Vec<(&'static str, String)> {
+    fn for_qemu(&self, memory: &str, is_emulated: bool) -> Vec<(&'static str, String)> {
         let Self {
             id, mac, queues, ..
         } = self;
@@ -127,7 +134,11 @@ impl Attachment {
             )],
             DeviceKind::VirtioNet => {
                 // One interrupt for each ring, the control queue and the configuration.
-                let vectors = 2 * queues + 2;
+                let vectors = if self.has_msix(is_emulated) {
+                    2 * queues + 2
+                } else {
+                    0
+                };
                 vec![
                     (
                         "-netdev",

@@ -76,6 +76,15 @@ impl Process {
         writeln!(input, "{line}").expect("the process takes input");
     }
 
+    /// Has a shell run a command to its end. Returns what was printed, and whether it succeeded.
+    #[track_caller]
+    pub fn run(&mut self, command: &str) -> (String, bool) {
+        let before = self.log.len();
+        self.type_line(&format!("{command}; echo exit status $?"));
+        let succeeded = self.expect("exit status").ends_with(" 0");
+        (self.log[before..].to_owned(), succeeded)
+    }
+
     pub fn stop(&mut self, signal: Signal) -> ExitStatus {
         if let Ok(None) = self.child.try_wait() {
             let _ = kill(Pid::from_raw(self.id() as i32), signal);

@@ -49,9 +49,19 @@ while read -r line; do eval \"$line\"; done
     )
 }
 
+/// Under emulation, unpacking a program's debug information would take longer than the boot.
+fn copy_stripped(file: &Path, to: &Path) -> io::Result<()> {
+    let is_program = file.metadata()?.permissions().mode() & 0o111 != 0;
+    let strip = || Command::new("strip").arg("-go").arg(to).arg(file).output();
+    if !is_program || !strip()?.status.success() {
+        fs::copy(file, to)?;
+    }
+    Ok(())
+}
+
 /// Copies a file to the top of `root`, and its shared libraries to their own places.
 fn add(root: &Path, file: &Path) -> io::Result<()> {
-    fs::copy(file, root.join(file.file_name().unwrap_or_default()))?;
+    copy_stripped(file, &root.join(file.file_name().unwrap_or_default()))?;
     let libraries = Command::new("ldd").arg(file).output()?.stdout;
     let libraries = String::from_utf8_lossy(&libraries);
     for library in libraries
@@ -69,11 +79,7 @@ fn fill(root: &Path, options: &VmOptions) -> io::Result<()> {
         fs::create_dir_all(root.join(name))?;
     }
     fs::copy("/bin/busybox", root.join("bin/busybox"))?;
-    // Under emulation, unpacking its debug information would take longer than the boot.
-    run(Command::new("strip")
-        .arg("-o")
-        .arg(root.join("bin/weft-guest"))
-        .arg(binary("weft-guest")));
+    copy_stripped(&binary("weft-guest"), &root.join("bin/weft-guest"))?;
     for module in fs::read_dir(KERNEL.join("modules"))? {
         let module = module?;
         fs::copy(module.path(), root.join("modules").join(module.file_name()))?;

@@ -66,9 +66,10 @@ pub struct VmOptions {
     pub module: bool,
     /// Load Linux's driver for an ordinary network device.
     pub virtio_net: bool,
+    pub two_cpus: bool,
     /// The default is 1.
     pub gibibytes: Option<u32>,
-    /// Put the device in the PCI Express slot `slot`.
+    /// Put the device in the PCI Express slot `bay`.
     pub hot_pluggable: bool,
     /// More arguments for QEMU.
     pub arguments: Vec<String>,
@@ -104,10 +105,13 @@ impl Vm {
         let (image, size) = (Image::build(options), options.gibibytes.unwrap_or(1));
         let accelerator = if kvm { "kvm" } else { "tcg,thread=multi" };
         let monitor = image.folder.path().join("monitor");
-        // With one vCPU the emulator drops fences and atomics.
+        // The emulator drops fences and atomics unless there could be a second vCPU. With one that
+        // runs, QEMU 7.2 now and then crashes as the memory map changes.
+        let cpus = if options.two_cpus { 2 } else { 1 };
         let mut words = format!(
-            "-M q35 -accel {accelerator} -smp 2 -cpu max -m {size}G,slots=4,maxmem=16G \
-             -nodefaults -nic none -display none -serial stdio -qmp unix:{},server=on,wait=off",
+            "-M q35 -accel {accelerator} -smp {cpus},maxcpus=2 -cpu max -m \
+             {size}G,slots=4,maxmem=16G -nodefaults -nic none -display none -serial stdio -qmp \
+             unix:{},server=on,wait=off",
             monitor.display()
         );
         if !options.without_shared_memory {
@@ -117,7 +121,7 @@ impl Vm {
         }
         if let Some(socket) = &options.socket {
             let (slot, bus) = match options.hot_pluggable {
-                true => ("-device pcie-root-port,id=slot,chassis=1", ",bus=slot"),
+                true => ("-device pcie-root-port,id=bay,chassis=1", ",bus=bay"),
                 false => ("", ""),
             };
             words += &format!(
@@ -152,11 +156,7 @@ impl Vm {
 
     /// Runs a shell command to its end, and returns what it printed and whether it succeeded.
     pub fn run(&mut self, command: &str) -> (String, bool) {
-        let before = self.console.log.len();
-        self.console
-            .type_line(&format!("{command}; echo exit status $?"));
-        let succeeded = self.console.expect("exit status").ends_with(" 0");
-        (self.console.log[before..].to_owned(), succeeded)
+        self.console.run(command)
     }
 
     /// Starts an echo server on UDP port 7, in the background. Returns what it said was admitted.

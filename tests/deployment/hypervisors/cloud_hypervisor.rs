@@ -1,0 +1,170 @@
+//! Cloud Hypervisor needs KVM. Where that does not work, the whole host is an emulated guest, whose
+//! CPU has it.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use weft_testbed::{Image, Process, Qemu, Vm, VmOptions, binary, programs};
+
+use crate::host::{Host, on_path};
+
+const CONFIG: &str = "runtime_dir = 'run'
+tenant = [
+    { name = 'cloud', addresses = ['10.0.0.1/24'] },
+    { name = 'qemu', addresses = ['10.0.0.2/24'] },
+    { name = 'process', addresses = ['10.0.0.3/24'] },
+    { name = 'net', addresses = ['10.0.0.4/24'], device = 'virtio-net' },
+]";
+const FIRMWARE: [&str; 3] = [
+    "/usr/share/seabios/bios-256k.bin",
+    "/usr/share/qemu/linuxboot_dma.bin",
+    "/usr/share/qemu/kvmvapic.bin",
+];
+const SERVE: &str = "./weft serve --config weft.toml & backend=$!; true";
+const REMOTE: &str = "./ch-remote --api-socket api";
+
+pub fn shares_a_backend_with_qemu() -> Result<(), String> {
+    let mut files = vec![
+        on_path("cloud-hypervisor")?,
+        on_path("ch-remote")?,
+        on_path("script")?,
+    ];
+    let (folder, counter) = (
+        tempfile::tempdir_in("/tmp").unwrap(),
+        programs::compile("counter", ""),
+    );
+    let image = Image::build(&VmOptions {
+        module: true,
+        virtio_net: true,
+        files: vec![counter.path.clone()],
+        ..VmOptions::default()
+    });
+    let config = folder.path().join("weft.toml");
+    fs::write(&config, CONFIG).unwrap();
+    files.extend([
+        binary("weft"),
+        binary("weft-guest"),
+        Qemu::Patched.program().into(),
+    ]);
+    files.extend([image.kernel.clone(), image.initramfs.clone()]);
+    files.extend(FIRMWARE.map(PathBuf::from));
+    if Vm::kvm_works() {
+        for file in files {
+            std::os::unix::fs::symlink(&file, folder.path().join(file.file_name().unwrap()))
+                .unwrap();
+        }
+        let mut shell = Command::new("unshare");
+        shell
+            .args(["--pid", "--kill-child", "--mount-proc", "busybox", "sh"])
+            .current_dir(&folder);
+        exercise(&mut Host(&mut Process::spawn(shell)));
+    } else {
+        files.push(config);
+        let mut vm = Vm::boot(&VmOptions {
+            files,
+            gibibytes: Some(3),
+            ..VmOptions::default()
+        });
+        let mut host = Host(&mut vm.console);
+        host.run("for m in irqbypass kvm kvm-amd; do insmod /modules/$m.ko; done");
+        host.run("mkdir /dev/pts && mount -t devpts devpts /dev/pts");
+        exercise(&mut host);
+    }
+    Ok(())
+}
+
+fn boot_both(host: &mut Host<'_>) {
+    let (line, args) = (
+        Image::COMMAND_LINE,
+        "./weft args --config weft.toml --memory 256M",
+    );
+    host.run("mkfifo cloud.in qemu.in");
+    // It reads its console only from a terminal.
+    host.0.type_line(&format!(
+        "./script -qc \"./cloud-hypervisor --api-socket api --cpus boot=1 --kernel vmlinuz \
+         --initramfs initrd --cmdline '{line}' --serial tty --console off $({args} cloud \
+         --hypervisor cloud-hypervisor | sed s/shared=on/shared=on,hotplug_size=1G/) $({args} net \
+         --hypervisor cloud-hypervisor | cut -d' ' -f3-)\" /dev/null 0<>cloud.in &"
+    ));
+    host.0.expect("guest is ready");
+    host.0.type_line(&format!(
+        "./qemu-system-x86_64 -L . -M q35 -accel kvm -cpu host -nodefaults -display none -serial \
+         stdio -kernel vmlinuz -initrd initrd -append '{line}' $({args} qemu --hypervisor \
+         patched-qemu) 0<>qemu.in &"
+    ));
+    host.0.expect("guest is ready");
+}
+
+fn start_echo(host: &mut Host<'_>) {
+    let echo = "mkfifo /commands; weft-guest echo --udp 7 --commands 0<>/commands &";
+    host.tell("cloud", echo, "echoing");
+    host.expect_echo("10.0.0.1");
+}
+
+fn exercise(host: &mut Host<'_>) {
+    host.run(SERVE);
+    host.until("[ -e run/control ]");
+    boot_both(host);
+    start_echo(host);
+    host.tell(
+        "qemu",
+        "weft-guest ping --count 20 --udp 10.0.0.1:7",
+        "none lost",
+    );
+    host.tell("qemu", "weft-guest echo --udp 7 &", "echoing");
+    host.tell(
+        "cloud",
+        "ip link set eth0 up; udhcpc -n -q -s /bin/true",
+        "lease of 10.0.0.4 obtained",
+    );
+    let ping = "ping -c 1 -W 60 10.0.0.2";
+    host.tell(
+        "cloud",
+        &format!("ip address add 10.0.0.4/24 dev eth0; {ping}"),
+        "1 packets received",
+    );
+
+    // Polling would switch thousands of times.
+    let switches = "$(grep ^voluntary /proc/$!/status | cut -f2)";
+    let idle = format!("n={switches}; sleep 1; echo switches $(({switches} - n))");
+    let line = host.tell("cloud", &idle, "switches");
+    assert!(
+        line.rsplit(' ').next().unwrap().parse::<u32>().unwrap() < 30,
+        "{line}"
+    );
+
+    host.run(&format!("{REMOTE} pause"));
+    let status = host.run("./weft status --runtime-dir run");
+    assert!(
+        status.contains("cloud: detached") && status.contains("net: detached"),
+        "{status}"
+    );
+    host.run(&format!("{REMOTE} resume && {REMOTE} resize --memory 512M"));
+    host.expect_state("cloud", "running");
+    host.expect_echo("10.0.0.1");
+
+    // The upload is posted while there is no backend.
+    host.run("kill -9 $backend");
+    host.tell(
+        "cloud",
+        "echo load count /counter.o >/commands; sleep 1; echo posted",
+        "posted",
+    );
+    host.0.type_line(SERVE);
+    host.0.expect("done: count");
+    host.expect_state("qemu", "running");
+    ["10.0.0.1", "10.0.0.2"]
+        .iter()
+        .for_each(|guest| host.expect_echo(guest));
+    host.tell("cloud", ping, "1 packets received");
+
+    host.tell("cloud", "kill -9 $!; wait; echo killed", "killed");
+    host.expect_state("cloud", "detached");
+    host.tell("cloud", "reboot -f", "guest is ready");
+    start_echo(host);
+    host.0
+        .type_line(&format!("{REMOTE} remove-device weft-cloud"));
+    host.0.expect("has been unplugged");
+    host.expect_echo("10.0.0.2");
+}

@@ -1,0 +1,54 @@
+//! A shell on the machine where the backend and the hypervisors run.
+
+use std::path::PathBuf;
+
+use weft_testbed::Process;
+
+/// The error is a reason to skip a test.
+pub fn on_path(program: &str) -> Result<PathBuf, String> {
+    let folders = format!("{}:/usr/sbin", std::env::var("PATH").unwrap_or_default());
+    let mut places = std::env::split_paths(&folders).map(|folder| folder.join(program));
+    places
+        .find(|path| path.is_file())
+        .ok_or(format!("there is no {program} on PATH"))
+}
+
+/// Guests print to the same console, and read their commands from the pipe `NAME.in`.
+pub struct Host<'h>(pub &'h mut Process);
+
+impl Host<'_> {
+    /// Runs a command that must succeed, and returns what was printed meanwhile.
+    #[track_caller]
+    pub fn run(&mut self, command: &str) -> String {
+        let (printed, succeeded) = self.0.run(command);
+        assert!(succeeded, "failed: {command}");
+        printed
+    }
+
+    #[track_caller]
+    pub fn until(&mut self, condition: &str) {
+        self.run(&format!("until {condition}; do sleep 0.2; done"));
+    }
+
+    #[track_caller]
+    pub fn expect_state(&mut self, tenant: &str, state: &str) {
+        self.until(&format!(
+            "./weft status --runtime-dir run | grep -q 'tenant {tenant}: {state}'"
+        ));
+    }
+
+    /// Gives a guest a command without single quotes, and waits for a line with `answer`.
+    #[track_caller]
+    pub fn tell(&mut self, guest: &str, command: &str, answer: &str) -> String {
+        self.0.type_line(&format!("echo '{command}' >{guest}.in"));
+        self.0.expect(answer)
+    }
+
+    /// Attaches as the tenant `process`, which must get its datagrams back from `address`.
+    #[track_caller]
+    pub fn expect_echo(&mut self, address: &str) {
+        self.run(&format!(
+            "./weft-guest --socket run/process.sock ping --count 20 --udp {address}:7"
+        ));
+    }
+}

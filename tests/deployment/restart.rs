@@ -1,0 +1,193 @@
+//! `kill -9`, and a new backend.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::json;
+use weft_guest_driver::Source;
+use weft_protos::udp;
+use weft_testbed::{Backend, PATIENCE, Qemu, UdpTenant, Vm, VmOptions, eventually, programs};
+
+use crate::site::{A, Site, assert_says, count, echo_and_count};
+
+#[test]
+fn queued_data_and_a_request_that_was_posted_meanwhile_go_through() {
+    let mut backend = Backend::pair("", "");
+    let [mut a, mut b] = ["a", "b"].map(|name| UdpTenant::new(backend.device(name), 7));
+    a.send("10.0.0.2:7", b"not yet read");
+    assert!(b.udp.wait(&b.receiver, PATIENCE).unwrap());
+    backend.process.stop(Signal::SIGKILL);
+
+    a.send("10.0.0.2:8", b"not yet sent");
+    std::thread::scope(|scope| {
+        let binding = scope.spawn(|| b.udp.bind(&b.receiver, 8).unwrap());
+        std::thread::sleep(Duration::from_millis(200));
+        assert!(!binding.is_finished());
+        backend.restart();
+    });
+    eventually("a has come back", || {
+        a.udp.device().poll().unwrap();
+        backend.status("a")["state"] == "running"
+    });
+    assert_eq!(b.receive().1, b"not yet read");
+    assert_eq!(b.receive().1, b"not yet sent");
+}
+
+fn a_guest_that_only_receives_carries_on(qemu: Qemu) {
+    let (mut site, counter) = (Site::open(), programs::compile("counter", ""));
+    let mut vm = Vm::boot(&VmOptions {
+        files: vec![counter.path.clone()],
+        ..site.guest(qemu)
+    });
+    echo_and_count(&mut vm);
+    for _ in 0..2 {
+        site.expect_echo(A);
+        let counted = count(&site.backend);
+        site.backend.restart();
+        site.expect_state("running");
+        assert!(count(&site.backend) >= counted);
+    }
+
+    // The guest opens the device while there is no backend.
+    vm.run("kill $!; wait");
+    site.backend.process.stop(Signal::SIGKILL);
+    vm.run(
+        "weft-guest echo --udp 7 & until ls -l /proc/$!/fd | grep -q /dev/weft; do sleep 0.1; done",
+    );
+    site.backend.restart();
+    site.expect_echo(A);
+
+    // The restart finds the device stopped.
+    vm.monitor("stop", json!({})).unwrap();
+    site.backend.restart();
+    let idle = site.backend.resources();
+    eventually("QEMU has connected again", || {
+        site.backend.resources() != idle
+    });
+    vm.monitor("cont", json!({})).unwrap();
+    site.expect_echo(A);
+}
+
+#[test]
+fn a_stock_guest_that_only_receives_carries_on() {
+    a_guest_that_only_receives_carries_on(Qemu::Stock);
+}
+
+#[test]
+fn a_patched_guest_that_only_receives_carries_on() {
+    a_guest_that_only_receives_carries_on(Qemu::Patched);
+}
+
+fn is_cached(backend: &Backend) -> bool {
+    let mut device = backend.device("a");
+    let program = device.load(Source::Object(udp::OBJECT)).unwrap();
+    device.admission(program).unwrap().compile_time.is_zero()
+}
+
+fn files(folder: &Path) -> Vec<std::path::PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten();
+    entries.map(|entry| entry.unwrap().path()).collect()
+}
+
+#[test]
+fn images_outlive_the_backend_unless_they_were_changed() {
+    let mut backend = Backend::pair("", "");
+    assert!(!is_cached(&backend));
+    backend.restart();
+    assert!(is_cached(&backend));
+
+    let image = files(&files(&backend.folder().join("images"))[0]).remove(0);
+    let mut bytes = fs::read(&image).unwrap();
+    let code = bytes
+        .windows(8)
+        .position(|word| word == b"\"code\":\"")
+        .unwrap()
+        + 200;
+    bytes[code] = if bytes[code] == b'0' { b'1' } else { b'0' };
+    fs::write(&image, bytes).unwrap();
+    backend.restart();
+    assert!(!is_cached(&backend));
+
+    // Anyone could have written this one.
+    fs::set_permissions(&image, std::os::unix::fs::PermissionsExt::from_mode(0o666)).unwrap();
+    backend.restart();
+    assert!(!is_cached(&backend));
+}
+
+#[test]
+fn uploads_do_not_fill_the_disk() {
+    let backend = Backend::pair("", "");
+    let mut device = backend.device("a");
+    for step in 1..=14 {
+        let object = programs::compile("counter", &format!("-DSTEP={step}"));
+        let program = device.load(Source::Object(&object.bytes)).unwrap();
+        device.unload(program).unwrap();
+    }
+    assert_eq!(files(&files(&backend.folder().join("images"))[0]).len(), 8);
+}
+
+/// Ends the backend with `signal` while it compiles the stock UDP for `a`, and starts another.
+fn interrupt_a_compilation(signal: Signal) -> Backend {
+    loop {
+        let mut backend = Backend::pair("", "");
+        let (id, notes) = (
+            Pid::from_raw(backend.process.id() as i32),
+            backend.folder().join("compiling"),
+        );
+        let guest = backend.guest("a", "echo --udp 7");
+        eventually("it compiles", || {
+            !files(&notes).is_empty() || backend.status("a")["state"] == "running"
+        });
+        kill(id, Signal::SIGSTOP).unwrap();
+        drop(guest);
+        if !files(&notes).is_empty() {
+            kill(id, signal).unwrap();
+            assert_eq!(
+                backend.process.stop(Signal::SIGCONT).success(),
+                signal == Signal::SIGTERM
+            );
+            backend.restart();
+            return backend;
+        }
+    }
+}
+
+#[test]
+fn a_program_that_a_backend_died_compiling_is_quarantined_until_it_is_released() {
+    let mut backend = interrupt_a_compilation(Signal::SIGKILL);
+    for _ in 0..2 {
+        let refusal = backend
+            .device("a")
+            .load(Source::Object(udp::OBJECT))
+            .unwrap_err();
+        assert_says(refusal, &["quarantined", "weft release a"]);
+        assert_says(backend.weft("status"), &["died while compiling"]);
+        backend.restart();
+    }
+    let counter = programs::compile("counter", "");
+    backend
+        .device("a")
+        .load(Source::Object(&counter.bytes))
+        .unwrap();
+
+    backend.weft("release a");
+    backend.restart();
+    assert_eq!(backend.status("a")["quarantined_programs"], json!([]));
+    backend.echo("a");
+}
+
+#[test]
+fn another_tenant_can_still_load_a_quarantined_program() {
+    let backend = interrupt_a_compilation(Signal::SIGKILL);
+    let _echo = backend.echo("b");
+    assert_eq!(backend.status("b")["state"], "running");
+}
+
+#[test]
+fn an_orderly_stop_blames_no_program() {
+    let backend = interrupt_a_compilation(Signal::SIGTERM);
+    assert_eq!(backend.status("a")["quarantined_programs"], json!([]));
+}

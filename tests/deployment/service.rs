@@ -1,0 +1,252 @@
+//! How the backend is started and stopped, and who gets its sockets.
+
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::process::Command;
+
+use nix::sys::signal::{Signal, kill};
+use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::{Pid, getgid, getuid};
+use vhost::VhostBackend;
+use vhost::vhost_user::Frontend;
+use weft_guest_driver::{Device, Options};
+use weft_testbed::{Backend, Process, Qemu, Vm, VmOptions, binary, eventually, run};
+
+use crate::site::{assert_says, configure, outcome, weft};
+
+const ONE: &str = "[[tenant]]\nname = 'a'\naddresses = ['10.0.0.1/24']\n";
+
+fn address_at(socket: &Path) -> String {
+    let device = Device::connect(socket, &Options::default()).unwrap();
+    device.info().addresses[0].0.to_string()
+}
+
+fn serve(command: Command) -> Process {
+    let mut backend = Process::spawn(command);
+    backend.expect("serving");
+    backend
+}
+
+/// Starts a command with `socket` as its descriptor 3.
+fn serve_on(socket: impl Into<OwnedFd>, command: &Command) -> std::process::Child {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", "exec \"$@\" 3<&0 </dev/null 2>/dev/null", "sh"]);
+    shell.arg(command.get_program()).args(command.get_args());
+    shell.stdin(socket.into()).spawn().unwrap()
+}
+
+#[test]
+fn the_first_hypervisor_to_connect_starts_the_backend() {
+    let (folder, config) = configure(&Backend::pair_config("", ""));
+    let [a, b, stray] = ["a", "b", "stray"].map(|name| folder.path().join(format!("{name}.sock")));
+    let mut manager = Command::new("systemd-socket-activate");
+    for socket in [&stray, &b, &a] {
+        manager.arg("--listen").arg(socket);
+    }
+    manager
+        .arg(binary("weft"))
+        .args(["serve", "--config"])
+        .arg(config);
+    let mut backend = Process::spawn(manager);
+    backend.expect("a.sock as 5");
+    assert!(!folder.path().join("control").exists());
+
+    let mut vm = Vm::boot(&VmOptions {
+        qemu: Qemu::Stock,
+        socket: Some(a.clone()),
+        module: true,
+        ..VmOptions::default()
+    });
+    backend.expect("stray.sock is no tenant's");
+    vm.echo("");
+    let mut ping = Command::new(binary("weft-guest"));
+    ping.arg("--socket")
+        .arg(&b)
+        .args(["ping", "--udp", "10.0.0.1:7"]);
+    assert_says(run(&mut ping), &["none lost"]);
+    assert!(backend.stop(Signal::SIGTERM).success());
+    assert!(a.exists(), "the manager's socket was removed");
+}
+
+/// Kills the backend that a launcher has left running.
+struct Launched<'f>(&'f Path);
+
+impl Launched<'_> {
+    fn id(&self) -> Option<Pid> {
+        let control = UnixStream::connect(self.0.join("control")).ok()?;
+        Some(Pid::from_raw(
+            getsockopt(&control, sockopt::PeerCredentials).ok()?.pid(),
+        ))
+    }
+}
+
+impl Drop for Launched<'_> {
+    fn drop(&mut self) {
+        self.id().map(|id| kill(id, Signal::SIGKILL));
+    }
+}
+
+#[test]
+fn launchers_start_one_backend_between_them() {
+    let (folder, config) = configure(&Backend::pair_config("", ""));
+    let backend = Launched(folder.path());
+    let launch = || {
+        let mut command = weft("launch", &config);
+        command.args(["--", "sh", "-c", "test -S \"$0\" && exit 7"]);
+        outcome(command.arg(folder.path().join("b.sock")))
+    };
+    std::thread::scope(|scope| {
+        for launcher in [(); 4].map(|()| scope.spawn(launch)) {
+            assert_eq!(launcher.join().unwrap(), (7, String::new()));
+        }
+    });
+    assert_eq!(address_at(&folder.path().join("b.sock")), "10.0.0.2");
+    let log = fs::read_to_string(folder.path().join("log")).unwrap();
+    assert_eq!(
+        (log.matches("serving").count(), log.contains("error")),
+        (1, false),
+        "{log}"
+    );
+
+    let first = backend.id().unwrap();
+    kill(first, Signal::SIGKILL).unwrap();
+    eventually("it has died", || backend.id().is_none());
+    assert_eq!(launch().0, 7);
+    assert_ne!(backend.id(), Some(first));
+}
+
+#[test]
+fn a_launcher_says_why_the_backend_did_not_start() {
+    let (_folder, config) = configure(&format!("socket_group = 'no-such-group'\n{ONE}"));
+    let (status, said) = outcome(weft("launch", &config).args(["--", "echo", "ran"]));
+    assert_says(
+        &said,
+        &["did not start", "there is no group \"no-such-group\""],
+    );
+    assert!(status == 1 && !said.contains("ran"));
+}
+
+#[test]
+fn it_follows_the_conventions_of_vhost_user_programs() {
+    for words in [
+        "--print-capabilities",
+        "serve --print-capabilities --socket-path=/nowhere",
+    ] {
+        let printed = run(Command::new(binary("weft")).args(words.split(' ')));
+        assert_eq!(
+            serde_json::from_str::<serde_json::Value>(&printed).unwrap()["type"],
+            "net"
+        );
+    }
+    let (folder, config) = configure(&Backend::pair_config("", ""));
+    let path = folder.path().join("elsewhere");
+    let option = format!("--socket-path={}", path.display());
+    assert_says(
+        outcome(&mut weft(&option, &config)).1,
+        &["2 tenants", "--tenant"],
+    );
+    assert_eq!(
+        outcome(&mut weft(&format!("{option} --fd=3"), &config)).0,
+        2
+    );
+    assert_says(
+        outcome(&mut weft("--fd=1 --tenant a", &config)).1,
+        &["not a Unix socket"],
+    );
+
+    let mut backend = serve(weft(&format!("{option} --tenant b"), &config));
+    assert_eq!(address_at(&path), "10.0.0.2");
+    assert_eq!(address_at(&folder.path().join("a.sock")), "10.0.0.1");
+    let _attached = Device::connect(&path, &Options::default()).unwrap();
+    assert!(backend.stop(Signal::SIGTERM).success());
+    assert!(!path.exists());
+
+    let (_folder, config) = configure(ONE);
+    let mut backend = serve_on(UnixListener::bind(&path).unwrap(), &weft("--fd=3", &config));
+    let address = std::panic::catch_unwind(|| address_at(&path));
+    backend.kill().and_then(|()| backend.wait()).unwrap();
+    assert_eq!(address.unwrap(), "10.0.0.1");
+
+    // With its only connection gone, the backend ends.
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    let mut backend = serve_on(theirs, &weft("--fd=3", &config));
+    assert_eq!(
+        Frontend::from_stream(ours, 2).get_features().unwrap() >> 32,
+        1
+    );
+    assert!(backend.wait().unwrap().success());
+}
+
+#[test]
+fn a_stale_socket_is_replaced_and_a_live_one_is_not() {
+    let (folder, config) = configure(ONE);
+    let path = folder.path().join("a.sock");
+    fs::write(&path, "precious").unwrap();
+    assert_says(outcome(&mut weft("serve", &config)).1, &["is not a socket"]);
+    assert_eq!(fs::read(&path).unwrap(), b"precious");
+    fs::remove_file(&path).unwrap();
+
+    let listener = UnixListener::bind(&path).unwrap();
+    let (status, said) = outcome(&mut weft("serve", &config));
+    assert_says(said, &["another program is listening", "a.sock"]);
+    assert!(status == 1 && UnixStream::connect(&path).is_ok());
+
+    drop(listener);
+    let _backend = serve(weft("serve", &config));
+    assert_eq!(address_at(&path), "10.0.0.1");
+}
+
+#[test]
+fn sockets_get_their_owner_group_and_mode() {
+    // In a user namespace there may be no other account to give them to.
+    let is_alone = !fs::read_to_string("/proc/self/uid_map")
+        .unwrap()
+        .contains("4294967295")
+        || !getuid().is_root();
+    let (owner, group) = if is_alone {
+        (getuid().as_raw(), getgid().as_raw())
+    } else {
+        (1234, 4321)
+    };
+    let each = format!("{ONE}socket_owner = {owner}\nsocket_mode = '0666'\n");
+    let backend = Backend::start(&format!(
+        "socket_group = '{group}'\n{each}{}",
+        ONE.replace("'a'", "'b'").replace(".1/", ".2/")
+    ));
+    let facts = |path| {
+        fs::metadata(path)
+            .map(|facts| (facts.uid(), facts.gid(), facts.mode() & 0o777))
+            .unwrap()
+    };
+    assert_eq!(facts(backend.socket("a")), (owner, group, 0o666));
+    assert_eq!(
+        facts(backend.socket("b")),
+        (getuid().as_raw(), group, 0o660)
+    );
+    assert_eq!(
+        facts(backend.folder().join("control")),
+        (getuid().as_raw(), getgid().as_raw(), 0o600)
+    );
+
+    for (mode, is_taken) in [
+        ("0o660", true),
+        ("'660'", true),
+        ("660", false),
+        ("'rw'", false),
+        ("'0060'", false),
+    ] {
+        let (_folder, config) = configure(&format!("socket_mode = {mode}\n{ONE}"));
+        let said = outcome(&mut weft("serve --dry-run", &config)).1;
+        assert_says(
+            said,
+            &[if is_taken {
+                "socket_mode = \"0660\""
+            } else {
+                "in octal and in quotes"
+            }],
+        );
+    }
+}

@@ -10,6 +10,7 @@ mod ports;
 mod protocols;
 mod replacement;
 mod replay;
+mod tcp;
 mod tenants;
 mod vms;
 

@@ -3,11 +3,13 @@
 //! Everything cleans up when it is dropped, and a failure is a panic that says what happened.
 
 mod backend;
+mod cable;
 pub mod frames;
 pub mod kernel;
 mod network;
 mod process;
 pub mod programs;
+mod tcp;
 mod tenant;
 mod vm;
 
@@ -15,8 +17,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use backend::Backend;
+pub use cable::Cable;
 pub use network::{Namespace, Wire};
 pub use process::Process;
+pub use tcp::{TcpTenant, exchange_as_linux};
 pub use tenant::{Stream, UdpTenant};
 pub use vm::{Qemu, Vm, VmOptions};
 

@@ -1,0 +1,236 @@
+//! TCP on a real backend, against Linux. Its finer points are tested in the simulator.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use weft_guest_driver::Source;
+use weft_protos::tcp::{Config, Congestion, Error, Event};
+use weft_testbed::{
+    Backend, Cable, PATIENCE, TcpTenant, Wire, exchange_as_linux, programs, run, source,
+};
+
+const LENGTH: usize = 100_000_000;
+
+fn start(wire: &Wire) -> Backend {
+    Backend::start_in(
+        &wire.host,
+        &format!("{}{}", Wire::PORT, Wire::tenant("a", 2)),
+    )
+}
+
+/// Linux connects, and both sides send `length` bytes at once.
+fn serve(
+    tenant: &mut TcpTenant,
+    wire: &Wire,
+    (to, length): (&str, usize),
+    meanwhile: impl FnMut(&mut TcpTenant, usize),
+) {
+    let listener = tenant.listen(80);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let stream = wire.linux.enter(|| TcpStream::connect(to)).unwrap();
+            exchange_as_linux(&stream, length);
+        });
+        let connection = tenant.accept(listener);
+        tenant.exchange(connection, length, meanwhile);
+    });
+    (tenant
+        .tcp
+        .slow_path()
+        .close_listener(&mut tenant.device, listener))
+    .unwrap();
+}
+
+/// The same, with Weft connecting.
+fn call(tenant: &mut TcpTenant, wire: &Wire, (host, length): (&str, usize)) {
+    let listener = wire.linux.enter(|| TcpListener::bind("[::]:0")).unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::scope(|scope| {
+        scope.spawn(|| exchange_as_linux(&listener.accept().unwrap().0, length));
+        let connection = tenant.connect(&format!("{host}:{port}"));
+        tenant.exchange(connection, length, |_, _| ());
+    });
+}
+
+/// One of Linux's TCP counters.
+fn linux_count(wire: &Wire, name: &str) -> u64 {
+    let read = |file| std::fs::read_to_string(format!("/proc/thread-self/net/{file}")).unwrap();
+    let text = wire.linux.enter(|| read("snmp") + &read("netstat"));
+    let rows: Vec<_> = text.lines().filter(|row| row.starts_with("Tcp")).collect();
+    let mut pairs = (rows.chunks(2)).flat_map(|pair| pair[0].split(' ').zip(pair[1].split(' ')));
+    pairs
+        .find(|pair| pair.0 == name)
+        .unwrap()
+        .1
+        .parse()
+        .unwrap()
+}
+
+#[test]
+fn a_hundred_megabytes_pass_each_way_with_linux_at_each_loss() {
+    let (cable, wire) = Cable::lay();
+    let backend = start(&wire);
+    let mut tenant = TcpTenant::new(&backend, "a");
+    for (loss, to, host) in [
+        (0.0, "192.0.2.2:80", "[2001:db8::1]"),
+        (0.01, "[2001:db8::2]:80", "192.0.2.1"),
+        (0.05, "192.0.2.2:80", "[2001:db8::1]"),
+    ] {
+        cable.set_loss(loss);
+        let before = linux_count(&wire, "RetransSegs");
+        let t = std::time::Instant::now();
+        serve(&mut tenant, &wire, (to, LENGTH), |_, _| ());
+        call(&mut tenant, &wire, (host, LENGTH));
+        println!(
+            "ZZ {loss} {:?} timeouts {} retrans {}",
+            t.elapsed(),
+            linux_count(&wire, "TCPTimeouts"),
+            linux_count(&wire, "RetransSegs")
+        );
+        let resent = (linux_count(&wire, "RetransSegs") - before) as f64;
+        assert!(
+            resent >= loss * (LENGTH / 1500) as f64,
+            "the cable lost little"
+        );
+    }
+    assert_eq!(linux_count(&wire, "InCsumErrors"), 0);
+    assert_eq!(tenant.usage().buffer_bytes, 0);
+}
+
+#[test]
+fn linux_is_understood_with_any_of_its_options() {
+    let (cable, wire) = Cable::lay();
+    let (backend, mut config) = (start(&wire), Config::default());
+    config.claims_all_ports = true;
+    let mut tenant = TcpTenant::with(&backend, "a", 16 << 20, &config);
+    let set = |name: &str, value: &str| {
+        let path = format!("/proc/sys/net/ipv4/tcp_{name}");
+        wire.linux.enter(|| std::fs::write(path, value)).unwrap();
+    };
+
+    let refused = tenant.connect("192.0.2.1:9");
+    tenant.wait();
+    assert_eq!(tenant.tcp.receive(refused, &mut [0]), Err(Error::Refused));
+    tenant.tcp.close(refused).unwrap();
+    std::thread::scope(|scope| {
+        let linux = scope.spawn(|| wire.linux.enter(|| TcpStream::connect("192.0.2.2:9")));
+        weft_testbed::eventually("Linux is answered", || {
+            tenant.poll();
+            linux.is_finished()
+        });
+        let error = linux.join().unwrap().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::ConnectionRefused);
+    });
+
+    cable.set_loss(0.005);
+    tenant.options.congestion = Congestion::Dctcp;
+    for (name, value) in [
+        ("ecn", "1"),
+        ("timestamps", "0"),
+        ("window_scaling", "0"),
+        ("sack", "0"),
+    ] {
+        set(name, value);
+        serve(
+            &mut tenant,
+            &wire,
+            ("[2001:db8::2]:80", 1_000_000),
+            |_, _| (),
+        );
+        call(&mut tenant, &wire, ("192.0.2.1", 1_000_000));
+    }
+}
+
+#[test]
+fn a_transfer_survives_new_handlers_and_a_killed_backend() {
+    let (_cable, wire) = Cable::lay();
+    let mut backend = start(&wire);
+    let mut tenant = TcpTenant::new(&backend, "a");
+    let flags = "-DTCP_CONGESTION=\"reno.h\"";
+    let reno = programs::compile_file(&source("protos/tcp/handlers/tcp.c"), flags);
+    let (program, mut stage) = (tenant.tcp.slow_path().program(), 0);
+    let stock = tenant.device.admission(program).unwrap().digest;
+    serve(
+        &mut tenant,
+        &wire,
+        ("192.0.2.2:80", LENGTH),
+        |tenant, received| {
+            if received < (stage + 1) * LENGTH / 6 {
+                return;
+            }
+            stage += 1;
+            match stage {
+                1 => tenant
+                    .device
+                    .replace(program, Source::Object(&reno.bytes))
+                    .unwrap(),
+                3 => tenant.device.roll_back(program).unwrap(),
+                2 | 4 => backend.restart(),
+                _ => {}
+            }
+            let is_stock = tenant.device.admission(program).unwrap().digest == stock;
+            assert_eq!(is_stock, stage >= 3);
+        },
+    );
+    assert_eq!(stage, 6);
+    assert_eq!(linux_count(&wire, "EstabResets"), 0);
+}
+
+#[test]
+fn linux_gets_through_a_syn_flood() {
+    let wire = Wire::lay();
+    let backend = start(&wire);
+    let mut tenant = TcpTenant::new(&backend, "a");
+    let (listener, stop) = (tenant.listen(80), AtomicBool::new(false));
+    run(wire.linux.command("ping").args(["-c1", "192.0.2.2"]));
+    let flood = || {
+        let (mut inject, mut random) = (wire.injector(), fastrand::Rng::with_seed(1));
+        let started = std::time::Instant::now();
+        while !stop.load(Relaxed) && started.elapsed() < PATIENCE {
+            for _ in 0..50 {
+                let mut frame = Vec::new();
+                etherparse::PacketBuilder::ethernet2([2; 6], [2, 0, 0, 0, 0, 2])
+                    .ipv4([198, 51, 100, random.u8(..)], [192, 0, 2, 2], 64)
+                    .tcp(random.u16(1..), 80, random.u32(..), 1000)
+                    .syn()
+                    .write(&mut frame, &[])
+                    .unwrap();
+                inject(&frame);
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    };
+    let visit = || {
+        for _ in 0..20 {
+            let mut stream = TcpStream::connect("192.0.2.2:80").unwrap();
+            stream.set_read_timeout(Some(PATIENCE)).unwrap();
+            stream.write_all(b"?").unwrap();
+            assert_eq!(stream.read(&mut [0; 2]).unwrap(), 1);
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(flood);
+        weft_testbed::eventually("the flood is on", || {
+            tenant.poll();
+            tenant.usage().cookies > 5000
+        });
+        scope.spawn(|| wire.linux.enter(visit));
+        let mut answered = 0;
+        while answered < 20 {
+            tenant.wait();
+            while tenant.tcp.accept(listener).is_ok() {}
+            for &event in &tenant.events {
+                if let Event::Connection(connection) = event
+                    && tenant.tcp.receive(connection, &mut [0]) == Ok(1)
+                {
+                    answered += tenant.tcp.send(connection, b"!").unwrap();
+                }
+            }
+            assert!(tenant.usage().half_open <= 256);
+        }
+        tenant.tcp.flush();
+        stop.store(true, Relaxed);
+    });
+}

@@ -13,6 +13,7 @@ mod lock;
 mod mailbox;
 mod memory;
 pub mod message;
+mod registry;
 mod socket;
 
 pub use crate::datagrams::{Datagrams, RING_BYTES, Ring};
@@ -20,4 +21,5 @@ pub use crate::exchange::{Exchange, Protocol};
 pub use crate::lock::{Held, Lock};
 pub use crate::mailbox::Member;
 pub use crate::memory::{AGENT, Commons, MAX_MEMBERS, MAX_RINGS, Settings, Watch};
+pub use crate::registry::Registry;
 pub use crate::socket::{End, Role, Socket, SocketId, State, Tuning};

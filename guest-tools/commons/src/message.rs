@@ -25,7 +25,7 @@ pub enum Ask {
     /// From `exec`. Gives the agent's variable and the library's path, and the namespaces to enter.
     Enter,
     /// With the secret. Gives a member number and the arena's size, and the files: the commons,
-    /// the device's three, the registry, the agent's bell and the member's own.
+    /// the device's three, the registry's two, the agent's bell and the member's own.
     Join,
     /// Gives the member its queues for the protocol in `subject`, if any are left.
     Queues,

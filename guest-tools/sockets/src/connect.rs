@@ -9,8 +9,9 @@ use weft_commons::{End, Protocol, Role};
 
 use crate::address;
 use crate::entry::Entered;
+use crate::kernel::borrow;
 use crate::layer::{Layer, Open};
-use crate::sleep::Patience;
+use crate::patience::Patience;
 use crate::stream::errno;
 use crate::user::Pointer;
 
@@ -33,6 +34,9 @@ impl Layer {
                     streams.abort(sender, open.socket.connection())
                 });
                 open.socket.has_reported.store(false, Relaxed);
+                if let Some(link) = &self.link {
+                    let _ = link.registry.add_other(borrow(open.fd), open.id);
+                }
             }
             _ => {}
         }
@@ -57,6 +61,9 @@ impl Layer {
             drop(state);
             self.want_queues(Protocol::Tcp);
             if self.promote(open, Ask::Connect, 0) {
+                if let Some(link) = &self.link {
+                    link.registry.move_to_connections(borrow(open.fd), open.id);
+                }
                 return Ok(true);
             }
         }

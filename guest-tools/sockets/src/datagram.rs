@@ -15,7 +15,7 @@ use weft_protos::udp::sharing;
 
 use crate::entry::Entered;
 use crate::layer::{Layer, Open};
-use crate::sleep::Patience;
+use crate::patience::Patience;
 use crate::user::{Message, Pointer};
 use crate::{address, control_messages, kernel, options};
 

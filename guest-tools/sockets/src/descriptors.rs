@@ -82,17 +82,26 @@ impl Layer {
         }
     }
 
-    /// Gives a new kernel socket its place in the commons.
-    pub fn add_socket(&mut self, fd: RawFd, state: State, is_nonblocking: bool) -> Result<Handle> {
+    /// Gives a new kernel socket its place in the commons. `flags` are those that it was made with.
+    pub fn add_socket(
+        &mut self,
+        fd: RawFd,
+        state: State,
+        flags: i32,
+        is_accepted: bool,
+    ) -> Result<Handle> {
         self.join()?;
         let link = self.link.as_ref().filter(|_| table::has_room_for(fd));
         let link = link.ok_or(Errno::MFILE)?;
         let (commons, inode) = (link.exchange.commons, fstat(borrow(fd))?.st_ino);
         let id = commons.allocate(State { inode, ..state });
         let id = id.ok_or(Errno::NFILE)?;
-        let data = EventData::new_u64(id.to_bits());
-        epoll::add(&link.registry, borrow(fd), data, EventFlags::ONESHOT)
-            .inspect_err(|_| commons.free(id))?;
+        let registered = match is_accepted {
+            true => link.registry.add_connection(borrow(fd), id),
+            false => link.registry.add_other(borrow(fd), id),
+        };
+        registered.inspect_err(|_| commons.free(id))?;
+        let is_nonblocking = flags & libc::SOCK_NONBLOCK != 0;
         let socket = commons.socket(id.index);
         socket.is_nonblocking.store(is_nonblocking, Relaxed);
         socket.set_role(&mut socket.state.lock(), Role::Fresh);

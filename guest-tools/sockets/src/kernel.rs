@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use libc::{epoll_event, pollfd, sigset_t};
 use rustix::io::{Errno, Result};
+use rustix::time::{ClockId, clock_gettime};
 use weft_guest_driver::Shared;
 
 use crate::user::{Message, Pointer};
@@ -162,7 +163,7 @@ pub fn epoll_now(fd: RawFd, events: &mut [epoll_event]) -> usize {
     unsafe { call(libc::SYS_epoll_wait, arguments) }.unwrap_or(0)
 }
 
-/// The two ways to sleep go through libc, so that a thread can be cancelled in them.
+/// The ways to sleep go through libc, so that a thread can be cancelled in them.
 pub fn epoll_sleep(
     fd: RawFd,
     events: &mut [epoll_event],
@@ -181,16 +182,54 @@ pub fn poll_sleep(
     most: Option<Duration>,
     mask: Pointer<sigset_t>,
 ) -> Result<usize> {
-    let timeout = most.map(|most| libc::timespec {
-        tv_sec: most.as_secs() as i64,
-        tv_nsec: most.subsec_nanos().into(),
-    });
+    let timeout = most.map(timespec);
     let timeout = timeout
         .as_ref()
         .map_or(std::ptr::null(), std::ptr::from_ref);
     // SAFETY: the kernel stays within the slice.
     let count = unsafe { libc::ppoll(files.as_mut_ptr(), files.len() as _, timeout, mask.raw()) };
     usize::try_from(count).map_err(|_| errno())
+}
+
+/// It is never freed, so a thread can wait on it while others change the layer.
+#[derive(Clone, Copy)]
+pub struct Semaphore(*mut libc::sem_t);
+
+// SAFETY: a semaphore is made to be used by several threads.
+unsafe impl Send for Semaphore {}
+
+unsafe extern "C" {
+    fn sem_clockwait(it: *mut libc::sem_t, clock: c_int, end: *const libc::timespec) -> c_int;
+}
+
+impl Semaphore {
+    pub fn create() -> Self {
+        let place = Box::into_raw(Box::<libc::sem_t>::new_uninit()).cast();
+        // SAFETY: the memory is new.
+        unsafe { libc::sem_init(place, 0, 0) };
+        Self(place)
+    }
+
+    pub fn post(self) {
+        // SAFETY: it is initialised.
+        unsafe { libc::sem_post(self.0) };
+    }
+
+    pub fn sleep(self, most: Duration) -> Result<()> {
+        let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+        // SAFETY: it is initialised.
+        match unsafe { sem_clockwait(self.0, libc::CLOCK_MONOTONIC, &timespec(now + most)) } {
+            -1 if errno() == Errno::INTR => Err(Errno::INTR),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn timespec(time: Duration) -> libc::timespec {
+    libc::timespec {
+        tv_sec: time.as_secs() as i64,
+        tv_nsec: time.subsec_nanos().into(),
+    }
 }
 
 pub fn raise(signal: c_int) {

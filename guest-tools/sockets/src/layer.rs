@@ -21,7 +21,9 @@ pub struct Layer {
     pub by_socket: Vec<Option<u32>>,
     pub link: Option<Link>,
     pub sleepers: Vec<Sleeper>,
+    /// How many threads sleep, and how many of those have ears.
     pub sleeping: usize,
+    pub listening: usize,
     /// An epoll for the kernel's side of the nodes, and when it was last found empty.
     pub side: Option<Private>,
     pub glanced: Option<Instant>,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::io::{Errno, Result};
 use weft_abi::Plain;
 use weft_commons::message::{self, Ask, Reply, Request, Welcome};
-use weft_commons::{AGENT, Commons, Exchange, Protocol, Watch};
+use weft_commons::{AGENT, Commons, Exchange, Protocol, Registry, Watch};
 use weft_guest_driver::sharing::Attachment;
 use weft_protos::tcp;
 
@@ -24,8 +24,7 @@ const NAP: Duration = Duration::from_micros(20);
 pub struct Link {
     pub exchange: Exchange,
     pub call: Private,
-    /// An epoll that every socket is put in, so that the agent can see which still exist.
-    pub registry: Private,
+    pub registry: Registry<Private>,
     bells: HashMap<u32, Private>,
     pub membership: Option<Membership>,
 }
@@ -37,14 +36,17 @@ pub struct Membership {
 }
 
 impl Link {
-    fn new(files: [OwnedFd; 6], welcome: Welcome) -> Option<Self> {
-        let [commons, memory, kick, call, registry, agent_bell] = files;
+    fn new(files: [OwnedFd; 7], welcome: Welcome) -> Option<Self> {
+        let [commons, memory, kick, call, connections, others, agent_bell] = files;
         let size = welcome.arena_bytes as usize;
         let device = Attachment::new(memory.as_fd(), table::hide(kick), size).ok()?;
         Some(Self {
             exchange: Exchange::new(Commons::open(commons).ok()?, device)?,
             call: call.into(),
-            registry: registry.into(),
+            registry: Registry {
+                connections: connections.into(),
+                others: others.into(),
+            },
             bells: HashMap::from([(AGENT, agent_bell.into())]),
             membership: None,
         })
@@ -112,7 +114,7 @@ impl Layer {
         let link = self.link.as_mut().ok_or(Errno::NOMEM)?;
         link.membership = Some(membership);
         link.exchange.member = Some(welcome.member as u32);
-        self.wake_all();
+        self.wake_listeners();
         Ok(welcome.member as u32)
     }
 
@@ -135,7 +137,7 @@ impl Layer {
     fn ask_for_queues(&mut self, protocol: Protocol) {
         if self.ask(Ask::Queues, protocol as u32, 0).is_ok() {
             self.exchange().take_queues(protocol);
-            self.wake_all();
+            self.wake_listeners();
         }
         if let Some(membership) = self.link.as_mut().and_then(|link| link.membership.as_mut()) {
             membership.has_asked[protocol as usize] = true;

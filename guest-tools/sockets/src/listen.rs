@@ -11,7 +11,7 @@ use weft_commons::{Protocol, Role, State};
 
 use crate::entry::Entered;
 use crate::layer::{Layer, Open};
-use crate::sleep::Patience;
+use crate::patience::Patience;
 use crate::user::Pointer;
 use crate::{address, kernel, options};
 
@@ -63,7 +63,7 @@ impl Layer {
         let file = net::socket_with(family, SocketType::STREAM, kernel_flags, None)?;
         let mut state = State::default();
         (state.is_v6, state.tuning) = (is_v6, tuning);
-        let handle = self.add_socket(file.as_raw_fd(), state, flags & libc::SOCK_NONBLOCK != 0)?;
+        let handle = self.add_socket(file.as_raw_fd(), state, flags, true)?;
         let open = self.open(handle, file.as_raw_fd()).ok_or(Errno::BADF)?;
         let Ok(connection) = streams.accept(listener.socket.listener()) else {
             self.forget(open.fd);

@@ -97,7 +97,8 @@ impl Layer {
             link.exchange.disown();
         }
         self.sleepers.clear();
-        (self.side, self.probe, self.sleeping) = (None, None, 0);
+        (self.side, self.probe) = (None, None);
+        (self.sleeping, self.listening) = (0, 0);
         for (_, node) in &mut self.nodes {
             (node.is_watched, node.in_side) = (false, None);
             node.waiters.clear();

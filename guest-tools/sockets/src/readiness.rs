@@ -47,7 +47,9 @@ impl Layer {
         {
             let _ = epoll::delete(side, borrow(fd));
         }
-        self.leave_sleepers(fd);
+        if self.epoll(key).is_some() {
+            self.leave_sleepers(fd);
+        }
     }
 
     /// Takes the edges of the kernel's side, unless it was quiet just now. Says whether it looked.

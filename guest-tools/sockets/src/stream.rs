@@ -13,7 +13,7 @@ use weft_protos::tcp::{self, Streams};
 use crate::entry::Entered;
 use crate::kernel;
 use crate::layer::{Layer, Open};
-use crate::sleep::Patience;
+use crate::patience::Patience;
 use crate::user::{Cursor, Message, Pointer};
 
 /// The most that Linux moves in one call.

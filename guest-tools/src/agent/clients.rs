@@ -166,7 +166,7 @@ impl Agent {
         let state = self.stack.exchange.hold(&socket.state).map(|state| *state);
         let port = usize::from(state.ok_or(Errno::BUSY)?.local.port);
         if ask == Ask::Listen || commons.chain(&commons.by_port[port]).next().is_some() {
-            self.stack.sweep(self.registry.as_fd());
+            self.stack.sweep(&self.registry);
         }
         match (ask, socket.role()) {
             (Ask::Bind, Role::Fresh) => self.stack.bind(request.subject),
@@ -208,7 +208,8 @@ impl Agent {
             &self.device.memory,
             &self.device.kick,
             &self.device.call,
-            &self.registry,
+            &self.registry.connections,
+            &self.registry.others,
             &self.bells[AGENT as usize],
             &self.bells[member as usize],
         ];

@@ -22,7 +22,7 @@ use anyhow::Result;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use slab::Slab;
-use weft_commons::Watch;
+use weft_commons::{Registry, Watch};
 use weft_guest_driver::sharing::Descriptors;
 
 use self::clients::{Client, Standing};
@@ -36,8 +36,9 @@ const TICK: Duration = Duration::from_millis(100);
 const SOON: Duration = Duration::from_millis(1);
 /// How often it looks while programs keep kicking for themselves.
 const RELAXED: Duration = Duration::from_millis(4);
-/// A sweep reads a line for each socket, so it rests for this many times as long as it took.
-const REST: u32 = 100;
+/// A sweep looks at every socket, so it rests for this many times as long as it took; or for a
+/// tenth of that, if a process ends.
+const REST: u32 = 200;
 /// Once its programs have gone, it waits this long for a backend that has gone too.
 const GRACE: Duration = Duration::from_secs(3);
 
@@ -79,7 +80,7 @@ struct Agent {
     stack: Stack,
     device: Descriptors<OwnedFd>,
     epoll: OwnedFd,
-    registry: OwnedFd,
+    registry: Registry<OwnedFd>,
     /// Each member's, by its number.
     bells: Vec<OwnedFd>,
     free_members: Vec<u32>,
@@ -232,7 +233,7 @@ impl Agent {
 
     /// Returns whether the agent is still needed.
     fn sweep(&mut self, now: Instant) -> bool {
-        let has_sockets = self.stack.sweep(self.registry.as_fd());
+        let has_sockets = self.stack.sweep(&self.registry);
         let is_needed = has_sockets || self.has_clients() || self.must_linger(now);
         self.rested_at = Instant::now() + now.elapsed() * REST / 10;
         // Soon after an exit it looks more often, so that it leaves promptly too.

@@ -1,13 +1,12 @@
 //! Gives sockets their ports, listeners and connections, and takes them back.
 
-use std::collections::HashSet;
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::io::{Errno, Result};
-use weft_commons::{Datagrams, Role, SocketId, State};
+use weft_commons::{Datagrams, Registry, Role, SocketId, State};
 use weft_protos::tcp::{self, Listener};
 
 use super::stack::Stack;
@@ -210,27 +209,22 @@ impl Stack {
 
     /// Ends the sockets that have lost their last descriptor without the socket layer's knowing:
     /// to `kill -9`, an exit or an `exec`. Returns whether any are left.
-    pub fn sweep(&mut self, registry: BorrowedFd<'_>) -> bool {
+    pub fn sweep(&mut self, registry: &Registry<OwnedFd>) -> bool {
         // A socket is in the registry before it is listed, so the list must be made first.
-        let listed: Vec<_> = self.exchange.commons.sockets().map(|(id, _)| id).collect();
+        let commons = self.exchange.commons;
+        let listed: Vec<_> = commons.sockets().map(|(id, it)| (id, it.role())).collect();
         if listed.is_empty() {
             return false;
         }
-        let path = format!("/proc/self/fdinfo/{}", registry.as_raw_fd());
-        let Ok(facts) = std::fs::read_to_string(path) else {
+        let Some(alive) = registry.list(listed.len()) else {
             return true;
         };
-        let data = |line: &str| {
-            let (_, rest) = line.split_once(" data:")?;
-            u64::from_str_radix(rest.split_whitespace().next()?, 16).ok()
-        };
-        let alive: HashSet<u64> = facts.lines().filter_map(data).collect();
-        for id in listed
-            .into_iter()
-            .filter(|id| !alive.contains(&id.to_bits()))
-        {
-            self.bury(id);
+        for (id, role) in listed {
+            // One that has changed its role meanwhile is alive, and may have been missed.
+            if !alive.contains(&id.to_bits()) && commons.socket(id.index).role() == role {
+                self.bury(id);
+            }
         }
-        self.exchange.commons.sockets().next().is_some()
+        commons.sockets().next().is_some()
     }
 }

@@ -10,7 +10,7 @@ use rustix::net::{self, SocketAddrUnix, SocketFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
-use weft_commons::message;
+use weft_commons::{Registry, message};
 use weft_guest_driver::sharing::Descriptors;
 
 use super::stack::Stack;
@@ -72,7 +72,10 @@ impl Agent {
             stack,
             device: descriptors,
             epoll: epoll::create(CreateFlags::CLOEXEC)?,
-            registry: epoll::create(CreateFlags::CLOEXEC)?,
+            registry: Registry {
+                connections: epoll::create(CreateFlags::CLOEXEC)?,
+                others: epoll::create(CreateFlags::CLOEXEC)?,
+            },
             bells: vec![clients::bell()?],
             free_members: Vec::new(),
             clients: Slab::new(),

@@ -57,7 +57,7 @@ hooks! {
         // A socket that cannot be followed is the kernel's, and works all the same.
         Some(libc().inspect(|&fd| {
             layer.forget(fd);
-            let _ = layer.add_socket(fd, state, kind & libc::SOCK_NONBLOCK != 0);
+            let _ = layer.add_socket(fd, state, kind, false);
         }))
     }
 

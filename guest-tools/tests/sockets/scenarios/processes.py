@@ -1,6 +1,7 @@
 """Sockets that threads and processes share."""
 
 import os
+import resource
 import select
 import signal
 import socket
@@ -141,6 +142,20 @@ def more_workers_than_the_device_has_queues_share_a_listener():
 
 
 @scenario
+def hundreds_of_connections_end_with_their_process():
+    def hold():
+        held = [server.accept() for _ in range(900)]
+        note("accepted", len(held))
+
+    with h.listener(backlog=900) as server:
+        child = fork(hold)
+        address = ("10.0.0.1", h.port(server))
+        peer("many = [socket.create_connection(address) for _ in range(900)]", address=address)
+    os.waitpid(child, 0)
+    note("ended", peer("{c.recv(1) for c in many}, many.clear()"))
+
+
+@scenario
 def a_stopped_process_holds_nobody_up():
     with h.connected() as c:
         child = fork(lambda: c.recv(1))
@@ -173,6 +188,30 @@ def threads_wake_for_their_own_connections():
     h.tell("for _ in range(1200): s = select.select([c, d, e, f], [], [])[0][0]; s.send(s.recv(1))")
     with ThreadPoolExecutor(4) as pool:
         note("round trips", (list(pool.map(talk, connections)), h.answer()))
+
+
+@scenario
+def hundreds_of_threads_each_block_on_a_connection():
+    def serve(c, polls_a_pipe):
+        with c:
+            poll = select.poll()
+            poll.register(c, select.POLLIN)
+            poll.register(reader, select.POLLIN)
+            while (not polls_a_pipe or poll.poll()) and (data := c.recv(9)):
+                c.send(data)
+
+    reader, _ = os.pipe()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # A thread that waits for the kernel too takes two descriptors, and any other takes none.
+    for polls_a_pipe, limit in (False, 700), (True, 2000):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, most))
+        with h.listener(backlog=600) as server, ThreadPoolExecutor(600) as pool:
+            address = ("10.0.0.1", h.port(server))
+            peer("many = [socket.create_connection(address) for _ in range(600)]", address=address)
+            served = [pool.submit(serve, server.accept()[0], polls_a_pipe) for _ in range(600)]
+            note("echoes", peer("sum(c.send(b'x') == len(c.recv(9)) for c in many * 2)"))
+            peer("many.clear()")
+            note("ended", {thread.result() for thread in served})
 
 
 @scenario

@@ -1,20 +1,20 @@
 # Every target installs the Debian packages that it needs, and builds into target/release/.
 
 CARGO ?= scripts/cargo.sh
-C_FILES := $(shell find bench dataplane protos tests -name '*.[ch]')
+C_FILES := $(shell find bench dataplane examples guest-driver protos tests -name '*.[ch]')
 
-.PHONY: build demo test lint bench headers
+.PHONY: build demo test lint bench package headers
 
 build:
 	@scripts/install-packages.sh build
-	$(CARGO) build --release --locked --workspace --bins --examples
+	$(CARGO) build --release --locked --workspace --lib --bins --examples
 
 demo: build
 	@scripts/install-packages.sh vm test
 	@scripts/with-namespaces.sh target/release/demo
 
 test: build
-	@scripts/install-packages.sh vm test
+	@scripts/install-packages.sh vm test deploy package
 	@scripts/guest-kernel.sh >/dev/null
 	@qemu-patches/build.sh >/dev/null
 	$(CARGO) test --release --locked --workspace --no-run
@@ -25,13 +25,19 @@ lint:
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	clang-format-22 --dry-run --Werror $(C_FILES)
-	shellcheck .ci/run scripts/*.sh qemu-patches/*.sh
+	shellcheck .ci/run scripts/*.sh qemu-patches/*.sh packaging/*.sh packaging/*/p[or]* \
+		packaging/host/libvirt-hook
 
 # `make bench ONLY=name` runs one.
 bench: build
 	@scripts/install-packages.sh vm test
 	@scripts/with-namespaces.sh target/release/weft-bench $(ONLY)
 
-# Rewrites the C headers that are generated from Rust layouts.
+package: build
+	@scripts/install-packages.sh package
+	packaging/build.sh target/package
+
+# Rewrites the C headers that are generated from Rust.
 headers:
 	WEFT_WRITE_HEADERS=1 $(CARGO) test --release -p weft-protos --test headers
+	WEFT_WRITE_HEADERS=1 $(CARGO) test --release -p weft-guest-c --test library the_header

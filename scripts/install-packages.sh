@@ -9,12 +9,15 @@ for group in "$@"; do
         zlib1g-dev) ;;
     vm) packages+=(qemu-system-x86 busybox-static cpio iproute2 ethtool iputils-ping) ;;
     test) packages+=(libbpf-dev linux-libc-dev xdp-tools) ;;
+    deploy) packages+=(systemd libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients dkms kmod
+        bsdutils) ;;
+    package) packages+=(dpkg-dev help2man) ;;
     download) packages+=(curl ca-certificates) ;;
     lint) packages+=(shellcheck clang-format-22) ;;
     qemu-build) packages+=(build-essential pkg-config dpkg-dev meson ninja-build libglib2.0-dev
         libpixman-1-dev zlib1g-dev libfdt-dev qemu-system-x86) ;;
     *)
-        echo "unknown group '$group': use build, vm, test, lint, download or qemu-build" >&2
+        echo "unknown group '$group': $0 lists them" >&2
         exit 2
         ;;
     esac

@@ -3,6 +3,7 @@
 mod builds;
 mod linux_udp;
 mod measure;
+mod restart;
 mod swap;
 mod udp;
 mod xdp;
@@ -19,6 +20,8 @@ static ALLOCATOR: weft_admission::Meter = weft_admission::Meter;
 enum Target {
     AtLeast(f64),
     AtMost(f64),
+    /// A limit on Weft's own figure, and not on the ratio.
+    Within(f64),
     None,
 }
 
@@ -44,7 +47,7 @@ const fn benchmark(
     }
 }
 
-const BENCHMARKS: [Benchmark; 9] = [
+const BENCHMARKS: [Benchmark; 10] = [
     benchmark(
         "udp_rr_vs_linux",
         "round trips per CPU-second",
@@ -78,6 +81,12 @@ const BENCHMARKS: [Benchmark; 9] = [
     ),
     benchmark("swap_vs_kernel", "ns", Target::AtMost(1.0), swap::compare),
     benchmark(
+        "restart_vs_cold",
+        "ms",
+        Target::Within(1000.0),
+        restart::compare,
+    ),
+    benchmark(
         "hardened_vs_plain",
         "packets per second",
         Target::None,
@@ -103,6 +112,7 @@ fn run(benchmark: &Benchmark) -> Option<Value> {
     let target = match benchmark.target {
         Target::AtLeast(least) => format!(" (at least {least}: {})", verdict(ratio >= least)),
         Target::AtMost(most) => format!(" (at most {most}: {})", verdict(ratio <= most)),
+        Target::Within(most) => format!(" (Weft at most {most}: {})", verdict(weft <= most)),
         Target::None => String::new(),
     };
     println!(

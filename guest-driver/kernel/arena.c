@@ -46,8 +46,8 @@ static int fill(struct weft_arena *arena, size_t wanted)
     while (arena->page_count < wanted) {
         if (fatal_signal_pending(current))
             return -EINTR;
-        if (order < 0 ||
-            wanted - arena->page_count > (WEFT_MAX_PIECES - arena->piece_count) << order)
+        if (order < 0 || wanted - arena->page_count > (WEFT_MAX_PIECES - arena->piece_count)
+                                                          << order)
             return -ENOMEM;
         if (!add_piece(arena, order))
             order--;

@@ -42,7 +42,7 @@ fn write_files(folder: &Path) -> std::io::Result<()> {
     let accounts =
         format!("root:x:0:0::/root:/bin/sh\nlibvirt-qemu:x:{QEMU_USER}:{group}::/:/bin/false\n");
     let driver = "stdio_handler = 'file'\nsecurity_driver = 'none'\nnamespaces = \
-                  []\nremember_owner = 0\nmax_core = 0";
+                  []\nremember_owner = 0\nmax_core = 0\ncgroup_controllers = []";
     for (name, text) in [
         ("weft.toml", config),
         ("web.xml", domain),
@@ -97,6 +97,7 @@ pub fn runs_a_domain_as_another_user() -> Result<(), String> {
         "mount --bind etc /etc && for p in /run /var/lib /var/log /var/cache /sys/fs/cgroup; do \
          mount -t tmpfs none $p; done",
     );
+    host.run("mkdir /var/log/libvirt");
     host.run("mkfifo -m 666 web.in web.out; cat 0<>web.out & true");
     host.run(&format!("PATH=$PWD:$PATH {daemon:?} --daemon"));
 
@@ -109,8 +110,8 @@ pub fn runs_a_domain_as_another_user() -> Result<(), String> {
     ));
 
     // The hook starts the backend.
-    host.0
-        .type_line(&format!("[ ! -e run ] && {VIRSH} start web"));
+    host.run(&format!("[ ! -e run ] && {VIRSH} start --paused web"));
+    host.0.type_line(&format!("{VIRSH} resume web"));
     host.0.expect("guest is ready");
     host.run(&format!(
         "grep -P '^Uid:\\t{QEMU_USER}' /proc/$(cat /run/libvirt/qemu/web.pid)/status"

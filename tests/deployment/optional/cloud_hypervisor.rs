@@ -79,7 +79,7 @@ fn boot_both(host: &mut Host<'_>) {
         Image::COMMAND_LINE,
         "./weft args --config weft.toml --memory 256M",
     );
-    host.run("mkfifo cloud.in qemu.in");
+    host.run("mkfifo cloud.in qemu.in moved.in");
     // It reads its console only from a terminal.
     host.0.type_line(&format!(
         "./script -qc \"./cloud-hypervisor --api-socket api --cpus boot=1 --kernel vmlinuz \
@@ -163,8 +163,37 @@ fn exercise(host: &mut Host<'_>) {
     host.expect_state("cloud", "detached");
     host.tell("cloud", "reboot -f", "guest is ready");
     start_echo(host);
-    host.0
-        .type_line(&format!("{REMOTE} remove-device weft-cloud"));
-    host.0.expect("has been unplugged");
+    migrate(host);
     host.expect_echo("10.0.0.2");
+}
+
+/// Returns what the source said, and whether the guest has moved.
+fn try_to_migrate(host: &mut Host<'_>, name: &str) -> (String, bool) {
+    host.run(&format!(
+        "./script -qc './cloud-hypervisor --api-socket {name}' /dev/null 0<>moved.in & true"
+    ));
+    host.until(&format!("[ -e {name} ]"));
+    host.run(&format!(
+        "./ch-remote --api-socket {name} receive-migration receiver_url=unix:{name}.way & true"
+    ));
+    host.until(&format!("[ -e {name}.way ]"));
+    host.0.run(&format!(
+        "{REMOTE} send-migration destination_url=unix:{name}.way; wait $!"
+    ))
+}
+
+fn migrate(host: &mut Host<'_>) {
+    let (said, has_moved) = try_to_migrate(host, "first");
+    assert!(
+        !has_moved && said.contains("MigrationNotSupported"),
+        "{said}"
+    );
+    host.expect_echo("10.0.0.1");
+
+    host.run(&format!("{REMOTE} remove-device weft-net"));
+    host.expect_state("net", "detached");
+    host.until(&format!("! {REMOTE} info | grep -q _virtio-pci-weft-net"));
+    assert!(try_to_migrate(host, "second").1);
+    host.expect_state("cloud", "running");
+    host.expect_echo("10.0.0.1");
 }

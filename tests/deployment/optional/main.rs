@@ -3,6 +3,7 @@
 mod cloud_hypervisor;
 mod host;
 mod libvirt;
+mod packages;
 
 use libtest_mimic::{Arguments, Completion, Trial};
 
@@ -19,6 +20,11 @@ fn main() {
             "libvirt_runs_a_domain_as_another_user",
             libvirt::runs_a_domain_as_another_user,
         ),
+        (
+            "packages_install_work_and_go",
+            packages::debs_install_work_and_go,
+        ),
+        ("cargo_installs_from_git", packages::cargo_installs_from_git),
     ];
     let trials = tests.map(|(name, test)| {
         Trial::ignorable_test(name, move || {

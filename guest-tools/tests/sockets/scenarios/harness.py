@@ -76,7 +76,10 @@ def eventually(holds):
 
 def sleeps(thread_id):
     """Whether a thread is blocked in the kernel, and not just on a lock."""
-    with open(f"/proc/{thread_id}/wchan") as place, open(f"/proc/{thread_id}/stat") as stat:
+    with (
+        open(f"/proc/{thread_id}/wchan") as place,
+        open(f"/proc/{thread_id}/stat") as stat,
+    ):
         return stat.read().rsplit(") ")[-1][0] == "S" and "futex" not in place.read()
 
 

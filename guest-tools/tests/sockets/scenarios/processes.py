@@ -72,7 +72,11 @@ def a_parent_keeps_what_its_child_closes():
 
 @scenario
 def a_connection_passes_through_exec():
-    for command in ["cat"], ["sed", "s/l/L/"], ["sh", "-c", "read word; echo got $word"]:
+    for command in (
+        ["cat"],
+        ["sed", "s/l/L/"],
+        ["sh", "-c", "read word; echo got $word"],
+    ):
         with h.connected() as c:
             child = subprocess.Popen(command, stdin=c, stdout=c)
         code = "c.send(b'hello\\n'), c.shutdown(socket.SHUT_WR), read_to_end(c)"
@@ -110,7 +114,11 @@ def a_connection_passes_through_a_unix_socket():
 
 @scenario
 def a_killed_process_loses_its_connections_and_ports():
-    with h.connected(), h.listener() as server, socket.socket(type=socket.SOCK_DGRAM) as u:
+    with (
+        h.connected(),
+        h.listener() as server,
+        socket.socket(type=socket.SOCK_DGRAM) as u,
+    ):
         u.bind(("", 0))
         ports = h.port(server), h.port(u)
         child = fork(server.accept)
@@ -118,10 +126,16 @@ def a_killed_process_loses_its_connections_and_ports():
     os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
     note("ended", peer("read_to_end(c)"))
-    with socket.create_server(("", ports[0])) as server, socket.socket(type=socket.SOCK_DGRAM) as u:
+    with (
+        socket.create_server(("", ports[0])) as server,
+        socket.socket(type=socket.SOCK_DGRAM) as u,
+    ):
         u.bind(("", ports[1]))
         h.dial(server)
-        peer("socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', to)", to=("10.0.0.1", ports[1]))
+        peer(
+            "socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', to)",
+            to=("10.0.0.1", ports[1]),
+        )
         note("again", (server.accept()[1][0], u.recv(1)))
 
 
@@ -135,7 +149,10 @@ def more_workers_than_the_device_has_queues_share_a_listener():
     with h.listener() as server:
         workers = [fork(serve) for _ in range(80)]
         address = ("10.0.0.1", h.port(server))
-        peer("many = [socket.create_connection(address) for _ in range(80)]", address=address)
+        peer(
+            "many = [socket.create_connection(address) for _ in range(80)]",
+            address=address,
+        )
     note("echoes", peer("sum(c.send(b'x') == len(c.recv(9)) for c in many * 3)"))
     peer("many.clear()")
     note("statuses", {os.waitpid(worker, 0)[1] for worker in workers})
@@ -150,7 +167,10 @@ def hundreds_of_connections_end_with_their_process():
     with h.listener(backlog=900) as server:
         child = fork(hold)
         address = ("10.0.0.1", h.port(server))
-        peer("many = [socket.create_connection(address) for _ in range(900)]", address=address)
+        peer(
+            "many = [socket.create_connection(address) for _ in range(900)]",
+            address=address,
+        )
     os.waitpid(child, 0)
     note("ended", peer("{c.recv(1) for c in many}, many.clear()"))
 
@@ -171,9 +191,16 @@ def a_stopped_process_holds_nobody_up():
 @scenario
 def threads_share_one_connection():
     with h.connected() as c, ThreadPoolExecutor(6) as pool:
-        h.tell("for data in iter(lambda: c.recv(9999), b''): c.sendall(data)\nc.close()")
+        h.tell(
+            "for data in iter(lambda: c.recv(9999), b''): c.sendall(data)\nc.close()"
+        )
         readers = [pool.submit(h.read_to_end, c) for _ in range(3)]
-        list(pool.map(lambda byte: [c.sendall(byte * 1000) for _ in range(500)], [b"a", b"b", b"c"]))
+        list(
+            pool.map(
+                lambda byte: [c.sendall(byte * 1000) for _ in range(500)],
+                [b"a", b"b", b"c"],
+            )
+        )
         c.shutdown(socket.SHUT_WR)
         echoed = b"".join(reader.result() for reader in readers)
         note("echoed", ([echoed.count(byte) for byte in b"abc"], h.answer()))
@@ -185,7 +212,9 @@ def threads_wake_for_their_own_connections():
         return sum(c.send(b"x") == len(c.recv(1)) for _ in range(300))
 
     connections = [h.connected(name=name) for name in "cdef"]
-    h.tell("for _ in range(1200): s = select.select([c, d, e, f], [], [])[0][0]; s.send(s.recv(1))")
+    h.tell(
+        "for _ in range(1200): s = select.select([c, d, e, f], [], [])[0][0]; s.send(s.recv(1))"
+    )
     with ThreadPoolExecutor(4) as pool:
         note("round trips", (list(pool.map(talk, connections)), h.answer()))
 
@@ -207,9 +236,16 @@ def hundreds_of_threads_each_block_on_a_connection():
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, most))
         with h.listener(backlog=600) as server, ThreadPoolExecutor(600) as pool:
             address = ("10.0.0.1", h.port(server))
-            peer("many = [socket.create_connection(address) for _ in range(600)]", address=address)
-            served = [pool.submit(serve, server.accept()[0], polls_a_pipe) for _ in range(600)]
-            note("echoes", peer("sum(c.send(b'x') == len(c.recv(9)) for c in many * 2)"))
+            peer(
+                "many = [socket.create_connection(address) for _ in range(600)]",
+                address=address,
+            )
+            served = [
+                pool.submit(serve, server.accept()[0], polls_a_pipe) for _ in range(600)
+            ]
+            note(
+                "echoes", peer("sum(c.send(b'x') == len(c.recv(9)) for c in many * 2)")
+            )
             peer("many.clear()")
             note("ended", {thread.result() for thread in served})
 
@@ -232,7 +268,9 @@ def an_epoll_still_works_in_a_child():
     with h.connected() as c, select.epoll() as epoll:
         epoll.register(c, select.EPOLLIN)
         epoll.poll(0.01)
-        child = fork(lambda: note("child", [bits for _, bits in epoll.poll(h.PATIENCE)]))
+        child = fork(
+            lambda: note("child", [bits for _, bits in epoll.poll(h.PATIENCE)])
+        )
         h.eventually(lambda: h.sleeps(child))
         peer("c.send(b'x')")
         os.waitpid(child, 0)

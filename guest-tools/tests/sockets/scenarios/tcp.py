@@ -44,7 +44,9 @@ def both_ends_know_their_addresses():
 @scenario
 def a_dual_listener_takes_ipv4_and_a_v6_only_one_does_not():
     for is_dual in True, False:
-        with socket.create_server(("", 0), family=AF_INET6, dualstack_ipv6=is_dual) as server:
+        with socket.create_server(
+            ("", 0), family=AF_INET6, dualstack_ipv6=is_dual
+        ) as server:
             address = (h.HERE[AF_INET], h.port(server))
             refusal = peer("c = socket.create_connection(address)", address=address)
             note("peer", refusal or server.accept()[1][0])
@@ -68,7 +70,9 @@ def ports_are_exclusive_unless_shared_and_free_once_closed():
     with h.listener() as first:
         address = ("", h.port(first))
         attempt("second", socket.socket().bind, address)
-    note("closed", peer("socket.create_connection(to)", to=(h.HERE[AF_INET], address[1])))
+    note(
+        "closed", peer("socket.create_connection(to)", to=(h.HERE[AF_INET], address[1]))
+    )
     group = [socket.create_server(address, reuse_port=True) for _ in range(2)]
     for _ in range(2):
         h.dial(group[0])
@@ -153,7 +157,10 @@ def vectors_gather_and_scatter():
         peer("c.sendall(read_exactly(c, 40_005))")
         h.eventually(lambda: unread(c) == 40_005)
         parts = [bytearray(2), bytearray(0), bytearray(40_000)]
-        note("readv", (os.readv(c.fileno(), parts), parts[0], parts[2] == h.pattern(40_000)))
+        note(
+            "readv",
+            (os.readv(c.fileno(), parts), parts[0], parts[2] == h.pattern(40_000)),
+        )
         note("recvmsg", c.recvmsg(9, 64))
 
 
@@ -260,14 +267,22 @@ def options_are_kept_and_inherited():
         (IPPROTO_TCP, socket.TCP_NODELAY, 1),
         (IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
     ]
-    facts = [socket.SO_TYPE, socket.SO_DOMAIN, socket.SO_ACCEPTCONN, socket.SO_REUSEADDR]
+    facts = [
+        socket.SO_TYPE,
+        socket.SO_DOMAIN,
+        socket.SO_ACCEPTCONN,
+        socket.SO_REUSEADDR,
+    ]
     with h.listener() as server:
         for option in options:
             server.setsockopt(*option)
         h.dial(server)
         c, _ = server.accept()
         note("inherited", [c.getsockopt(level, name) for level, name, _ in options])
-        note("facts", [[s.getsockopt(SOL_SOCKET, name) for name in facts] for s in (server, c)])
+        note(
+            "facts",
+            [[s.getsockopt(SOL_SOCKET, name) for name in facts] for s in (server, c)],
+        )
         attempt("bad value", c.setsockopt, IPPROTO_TCP, socket.TCP_KEEPIDLE, 0)
         attempt("bad name", c.getsockopt, IPPROTO_TCP, 999)
         note("segment", c.getsockopt(IPPROTO_TCP, socket.TCP_MAXSEG))

@@ -91,7 +91,11 @@ def a_connected_socket_hears_only_its_peer_and_its_refusals():
     note("heard", u.recv(99))
     note("written", os.writev(u.fileno(), [b"a", b"b"]))
     note("peer", peer("u.recv(9), u.close()"))
-    for call in (u.recv, 1), (u.send, b"x"), (u.getsockopt, SOL_SOCKET, socket.SO_ERROR):
+    for call in (
+        (u.recv, 1),
+        (u.send, b"x"),
+        (u.getsockopt, SOL_SOCKET, socket.SO_ERROR),
+    ):
         u.send(b"x")
         h.until(u, select.POLLERR)
         attempt("refused", *call)
@@ -154,7 +158,9 @@ def control_messages_give_the_destination_and_the_class():
 @scenario
 def a_dual_socket_shows_ipv4_as_mapped():
     u, _ = bound(AF_INET6)
-    peer("u = socket.socket(type=socket.SOCK_DGRAM); u.sendto(b'x', ('10.0.0.1', to[1]))")
+    peer(
+        "u = socket.socket(type=socket.SOCK_DGRAM); u.sendto(b'x', ('10.0.0.1', to[1]))"
+    )
     _, source = u.recvfrom(9)
     u.sendto(b"y", source)
     note("mapped", (source[0], peer("u.recv(9)")))

@@ -44,7 +44,10 @@ def a_level_stays_until_it_is_dealt_with():
 
 @scenario
 def an_edge_comes_once_for_each_change():
-    with h.connected() as c, watching(c, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET) as epoll:
+    with (
+        h.connected() as c,
+        watching(c, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET) as epoll,
+    ):
         note("added", (now(epoll), epoll.poll(0.05)))
         for _ in range(2):
             peer("c.send(b'a')")
@@ -102,7 +105,10 @@ def a_socket_can_be_added_before_it_connects_or_listens():
     peer("server = listener()")
     with h.listener() as near:
         for address in ("10.0.0.2", peer("port(server)")), ("127.0.0.1", h.port(near)):
-            with socket.socket() as c, watching(c, EPOLLIN | EPOLLOUT | EPOLLET) as epoll:
+            with (
+                socket.socket() as c,
+                watching(c, EPOLLIN | EPOLLOUT | EPOLLET) as epoll,
+            ):
                 note("fresh", now(epoll))
                 c.setblocking(False)
                 c.connect_ex(address)
@@ -136,7 +142,11 @@ def kernel_descriptors_mix_in_and_nobody_starves():
 @scenario
 def epolls_nest_in_epoll_poll_and_select():
     reader, writer = os.pipe()
-    with h.connected() as c, watching(c, EPOLLIN) as inner, watching(inner, EPOLLIN) as outer:
+    with (
+        h.connected() as c,
+        watching(c, EPOLLIN) as inner,
+        watching(inner, EPOLLIN) as outer,
+    ):
         inner.register(reader, EPOLLIN)
         note("idle", (now(outer), h.events(inner)))
         for wait in later, lambda it: h.events(it, h.PATIENCE):
@@ -152,6 +162,7 @@ def epolls_nest_in_epoll_poll_and_select():
 def select_and_poll_mix_both_kinds():
     reader, writer = os.pipe()
     with h.connected() as c:
+
         def ready(timeout):
             sets = select.select([c, reader], [], [c], timeout)
             return [[file is c for file in files] for files in sets]

@@ -234,7 +234,7 @@ impl Agent {
     /// Returns whether the agent is still needed.
     fn sweep(&mut self, now: Instant) -> bool {
         let has_sockets = self.stack.sweep(&self.registry);
-        let is_needed = has_sockets || self.has_clients() || self.must_linger(now);
+        let is_needed = self.has_clients() || self.must_linger(now, has_sockets);
         self.rested_at = Instant::now() + now.elapsed() * REST / 10;
         // Soon after an exit it looks more often, so that it leaves promptly too.
         let pause = self.left_at.elapsed().clamp(SOON, TICK);
@@ -247,7 +247,7 @@ impl Agent {
         clients.any(|(_, client)| client.standing != Standing::Stranger)
     }
 
-    fn must_linger(&mut self, now: Instant) -> bool {
+    fn must_linger(&mut self, now: Instant, has_sockets: bool) -> bool {
         let waited = now.saturating_duration_since(self.left_at);
         if now > self.heard_at + GRACE || self.stop.is_asked() && waited > GRACE {
             return false;
@@ -257,6 +257,6 @@ impl Agent {
             return waited < GRACE || self.stack.udp.device().counters().is_ok();
         }
         let addresses = self.stack.exchange.commons.settings().addresses();
-        kernel_ports::are_in_use(addresses, !self.namespaces.is_empty())
+        has_sockets || kernel_ports::are_in_use(addresses, !self.namespaces.is_empty())
     }
 }

@@ -52,6 +52,12 @@ fn exec_passes_on_statuses_and_signals_and_explains_its_failures() {
     assert_eq!(failure(&mut shell("exit 42"), 42), "");
     let mut sleeper = Process::spawn(shell("echo started; exec sleep 600"));
     sleeper.expect("started");
+    let libraries = run(&mut shell("ldd $LD_PRELOAD"));
+    let needed: Vec<_> = libraries.lines().filter(|it| it.contains("=>")).collect();
+    assert!(
+        matches!(needed[..], [only] if only.contains("libc.so")),
+        "{libraries}"
+    );
     assert_eq!(sleeper.stop(Signal::SIGTERM).signal(), Some(libc::SIGTERM));
     eventually("the agent leaves", || agent(&backend, "a").is_none());
 

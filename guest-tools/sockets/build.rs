@@ -1,0 +1,12 @@
+//! Leaves the socket layer needing only libc, which is all that a program is sure to have.
+//!
+//! Rust links to `libgcc_s`. The linker is shown a script of that name that leads to the static one.
+
+fn main() -> std::io::Result<()> {
+    println!("cargo::rerun-if-changed=build.rs");
+    let out = std::env::var("OUT_DIR").expect("cargo sets OUT_DIR");
+    let script = "GROUP(-l:libgcc_eh.a -l:libgcc.a)\n";
+    std::fs::write(format!("{out}/libgcc_s.so"), script)?;
+    println!("cargo::rustc-link-arg-cdylib=-L{out}");
+    Ok(())
+}

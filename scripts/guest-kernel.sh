@@ -6,7 +6,7 @@ set -euo pipefail
 repository=$(cd "$(dirname "$0")/.." && pwd)
 folder=${WEFT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/weft}/guest-kernel-with-headers
 modules=(uio uio_pci_generic virtio virtio_ring virtio_pci virtio_pci_modern_dev
-    virtio_pci_legacy_dev failover net_failover virtio_net irqbypass kvm kvm-amd)
+    virtio_pci_legacy_dev failover net_failover virtio_net tun irqbypass kvm kvm-amd)
 
 depends() {
     apt-cache depends "$1" | awk -v wanted="$2" '$1 == "Depends:" && $2 ~ wanted { print $2 }'
@@ -21,6 +21,7 @@ unpack() {
         echo "Cannot download the guest kernel: run 'apt-get update' as root, and try again"
         exit 1
     fi
+    rm -rf "$folder"/{root,digest}
     dpkg-deb -x linux-image-*.deb image
     mkdir -p "$folder/modules"
     for package in linux-headers-*.deb linux-kbuild-*.deb; do
@@ -31,6 +32,7 @@ unpack() {
         find image -name "$module.ko" -exec cp {} "$folder/modules" \;
     done
     cp image/boot/vmlinuz-* "$folder/vmlinuz"
+    echo "${modules[*]}" >"$folder/unpacked"
 }
 
 # The kernel's own headers need the exceptions to -Wextra.
@@ -51,6 +53,6 @@ trap 'rm -rf "$work"' EXIT
 chmod 777 "$work"
 cd "$work"
 digest=$(cat "$repository"/guest-driver/kernel/* | sha256sum)
-[ -e "$folder/vmlinuz" ] || unpack >&2
+[ "$(cat "$folder/unpacked" 2>/dev/null)" = "${modules[*]}" ] || unpack >&2
 [ "$(cat "$folder/digest" 2>/dev/null)" = "$digest" ] || build_module >&2
 echo "$folder"

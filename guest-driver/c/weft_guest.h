@@ -153,7 +153,7 @@ struct weft_sender *weft_sender_open(struct weft_device *device, int program, ui
 // The number that the handler sees as `ctx->source`.
 uint32_t weft_sender_index(const struct weft_sender *sender);
 
-// Pushes one entry, made of two parts. If the queue is full it returns -EAGAIN, and sets no message.
+// Pushes one entry, made of two parts. A full queue gives -EAGAIN, and sets no message.
 int weft_sender_push(struct weft_sender *sender,
                      uint32_t lane,
                      const void *header,

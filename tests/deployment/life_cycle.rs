@@ -150,7 +150,9 @@ fn the_device_is_reset_unplugged_and_plugged_in_again() {
         vm.console.expect("has been unplugged");
         assert_eq!(mapped_pieces(site), []);
 
-        let device = json!({ "driver": Qemu::Patched.device(), "id": "device", "chardev": "weft", "bus": "bay" });
+        let device = json!({
+            "driver": Qemu::Patched.device(), "id": "device", "chardev": "weft", "bus": "bay",
+        });
         eventually("the slot is free", || {
             vm.monitor("device_add", device.clone()).is_ok()
         });
@@ -169,7 +171,9 @@ fn memory_is_added_without_a_loss_and_can_hold_the_arena() {
             let before = mapped_pieces(site);
             let stream = weft_testbed::Stream::from_linux(site.wire.linux.udp("192.0.2.1:0"), A);
             vm.run("echo online_kernel >/sys/devices/system/memory/auto_online_blocks");
-            let memory = json!({ "qom-type": "memory-backend-memfd", "id": "more", "size": 256 << 20, "share": true });
+            let memory = json!({
+                "qom-type": "memory-backend-memfd", "id": "more", "size": 256 << 20, "share": true,
+            });
             vm.monitor("object-add", memory).unwrap();
             vm.monitor(
                 "device_add",

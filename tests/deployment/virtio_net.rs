@@ -8,7 +8,10 @@ use weft_testbed::{PATIENCE, Qemu, UdpTenant, Vm, VmOptions, eventually, run};
 
 use crate::site::{Site, assert_says, weft};
 
-const LEASE_SCRIPT: &str = r#"printf '#!/bin/sh\n[ $1 = bound ] || exit 0\necho lease $ip/$mask $router $dns $mtu\nip address add $ip/$mask dev eth0; ip route add default via $router\n' >/lease; chmod +x /lease"#;
+const LEASE_SCRIPT: &str = "printf '#!/bin/sh
+[ $1 = bound ] || exit 0
+echo lease $ip/$mask $router $dns $mtu
+ip address add $ip/$mask dev eth0; ip route add default via $router' >/lease; chmod +x /lease";
 
 /// Boots a guest with the arguments that `weft args` prints, and has it ask for its address.
 fn boot(site: &Site, qemu: Qemu) -> Vm {
@@ -25,7 +28,7 @@ fn boot(site: &Site, qemu: Qemu) -> Vm {
         arguments: arguments.split_whitespace().map(String::from).collect(),
         ..VmOptions::default()
     });
-    vm.run(LEASE_SCRIPT);
+    vm.run(&LEASE_SCRIPT.replace('\n', "\\n"));
     assert!(vm.run("/ethtool -L eth0 combined 2").1);
     let (said, _) = vm.run("ip link set eth0 up; udhcpc -n -q -O mtu -s /lease");
     assert_says(said, &["lease 192.0.2.2/24 192.0.2.1 192.0.2.53 1500"]);

@@ -1,7 +1,8 @@
 //! Keeps images on disk, so that a restarted backend need not compile them again.
 //!
-//! An image is machine code for one build of Weft on one CPU. So the folder is named for the program
-//! file and the boot, and a file is believed only if this user wrote it, whole, under that name.
+//! An image is machine code for one build of Weft on one CPU. So the folder is named for the
+//! program file and the boot, and a file is believed only if this user wrote it, whole, under that
+//! name.
 
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File};

@@ -62,7 +62,10 @@ impl Device for Net<'_> {
         let runs = receive.iter().chain(&transmit).any(Option::is_some);
         let ran = std::mem::replace(&mut lock(&tenant.guest).is_started, runs);
         if !runs {
-            return ran.then(|| tenant.lanes.reset(None)).unwrap_or(());
+            if ran {
+                tenant.lanes.reset(None);
+            }
+            return;
         }
         let ram = setup.table.ram();
         match (ran, ram.0.is_empty()) {

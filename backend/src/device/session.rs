@@ -81,7 +81,7 @@ pub fn slot(body: &[u8]) -> Result<(usize, &[u8]), (Status, String)> {
 impl Session {
     /// Forgets the guest. When this returns, no worker touches its memory.
     ///
-    /// Handlers' stores are not traced, which would slow every one. All of the arena counts as dirty.
+    /// Tracing handlers' stores would slow every one, so all of the arena counts as dirty.
     pub fn reset(&mut self, tenant: &Tenant, table: &Table) {
         if let Some(arena) = &self.arena {
             tenant.lanes.reset(None);

@@ -1,7 +1,7 @@
 //! One vhost-user connection.
 //!
 //! The `vhost` crate reads the messages. Its companion `vhost-user-backend` does not tell a device
-//! that a ring was disabled, which is how Cloud Hypervisor pauses, and keeps the dirty log to itself.
+//! that a ring was disabled, which is how Cloud Hypervisor pauses, and hides the dirty log.
 
 use std::fs::File;
 use std::io;

@@ -151,7 +151,7 @@ pub fn check(config: &Config, report: &mut Report) {
     check_resources(config, report);
     let admission = &config.admission;
     for files in [&admission.trusted_keys, &admission.revoked_keys] {
-        report.check(certificate::public_keys(files).map_err(Into::into));
+        report.check(certificate::public_keys(files));
     }
     if let Some(missing) = admission
         .registry

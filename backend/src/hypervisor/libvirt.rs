@@ -144,7 +144,7 @@ impl Attachment {
     /// The domain with shared memory and the device. Given that, it changes nothing.
     pub fn add_to_domain(&self, mut text: String) -> Result<String> {
         ensure!(
-            self.hypervisor != Hypervisor::CloudHypervisor,
+            self.hypervisor != Hypervisor::Cloud,
             "libvirt cannot give Cloud Hypervisor this device: start it with `weft args`"
         );
         loop {

@@ -22,7 +22,8 @@ pub enum Hypervisor {
     StockQemu,
     /// Built with the vhost-user-weft-pci device
     PatchedQemu,
-    CloudHypervisor,
+    #[value(name = "cloud-hypervisor")]
+    Cloud,
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -89,7 +90,7 @@ impl Attachment {
     /// `memory` is the guest's size, such as `4G`.
     pub fn arguments(&self, memory: &str, is_emulated: bool) -> Vec<String> {
         let pairs = match self.hypervisor {
-            Hypervisor::CloudHypervisor => self.for_cloud_hypervisor(memory),
+            Hypervisor::Cloud => self.for_cloud_hypervisor(memory),
             _ => self.for_qemu(memory, is_emulated),
         };
         let words = pairs

@@ -74,7 +74,7 @@ pub extern "C" fn weft_sender_index(sender: &weft_sender) -> u32 {
     sender.0.index()
 }
 
-/// Pushes one entry, made of two parts. If the queue is full it returns -EAGAIN, and sets no message.
+/// Pushes one entry, made of two parts. A full queue gives -EAGAIN, and sets no message.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weft_sender_push(
     sender: &mut weft_sender,

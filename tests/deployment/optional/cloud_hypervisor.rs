@@ -7,7 +7,7 @@ use std::process::Command;
 
 use weft_testbed::{Image, Process, Qemu, Vm, VmOptions, binary, programs};
 
-use crate::host::{Host, on_path};
+use crate::host::{BY_LINE, Host, on_path};
 
 const CONFIG: &str = "runtime_dir = 'run'
 tenant = [
@@ -22,6 +22,8 @@ const FIRMWARE: [&str; 3] = [
     "/usr/share/qemu/kvmvapic.bin",
 ];
 const SERVE: &str = "./weft serve --config weft.toml & backend=$!; true";
+/// Built against Debian's C library, it trips its own filter of system calls when it migrates.
+const UNFILTERED: &str = "--seccomp false";
 const REMOTE: &str = "./ch-remote --api-socket api";
 
 pub fn shares_a_backend_with_qemu() -> Result<(), String> {
@@ -82,16 +84,16 @@ fn boot_both(host: &mut Host<'_>) {
     host.run("mkfifo cloud.in qemu.in moved.in");
     // It reads its console only from a terminal.
     host.0.type_line(&format!(
-        "./script -qc \"./cloud-hypervisor --api-socket api --cpus boot=1 --kernel vmlinuz \
-         --initramfs initrd --cmdline '{line}' --serial tty --console off $({args} cloud \
+        "./script -qc \"./cloud-hypervisor --api-socket api {UNFILTERED} --cpus boot=1 --kernel \
+         vmlinuz --initramfs initrd --cmdline '{line}' --serial tty --console off $({args} cloud \
          --hypervisor cloud-hypervisor | sed s/shared=on/shared=on,hotplug_size=1G/) $({args} net \
-         --hypervisor cloud-hypervisor | cut -d' ' -f3-)\" /dev/null 0<>cloud.in &"
+         --hypervisor cloud-hypervisor | cut -d' ' -f3-)\" /dev/null 0<>cloud.in {BY_LINE} &"
     ));
     host.0.expect("guest is ready");
     host.0.type_line(&format!(
         "./qemu-system-x86_64 -L . -M q35 -accel kvm -cpu host -nodefaults -display none -serial \
          stdio -kernel vmlinuz -initrd initrd -append '{line}' $({args} qemu --hypervisor \
-         patched-qemu) 0<>qemu.in &"
+         patched-qemu) 0<>qemu.in {BY_LINE} &"
     ));
     host.0.expect("guest is ready");
 }
@@ -167,33 +169,35 @@ fn exercise(host: &mut Host<'_>) {
     host.expect_echo("10.0.0.2");
 }
 
-/// Returns what the source said, and whether the guest has moved.
-fn try_to_migrate(host: &mut Host<'_>, name: &str) -> (String, bool) {
+/// Returns whether the guest has moved.
+fn try_to_migrate(host: &mut Host<'_>, name: &str) -> bool {
     host.run(&format!(
-        "./script -qc './cloud-hypervisor --api-socket {name}' /dev/null 0<>moved.in & true"
+        "./script -qc './cloud-hypervisor --api-socket {name} {UNFILTERED}' /dev/null 0<>moved.in \
+         {BY_LINE} & true"
     ));
     host.until(&format!("[ -e {name} ]"));
     host.run(&format!(
         "./ch-remote --api-socket {name} receive-migration receiver_url=unix:{name}.way & true"
     ));
     host.until(&format!("[ -e {name}.way ]"));
-    host.0.run(&format!(
-        "{REMOTE} send-migration destination_url=unix:{name}.way; wait $!"
-    ))
+    host.0
+        .run(&format!(
+            "{REMOTE} send-migration destination_url=unix:{name}.way; wait $!"
+        ))
+        .1
 }
 
 fn migrate(host: &mut Host<'_>) {
-    let (said, has_moved) = try_to_migrate(host, "first");
-    assert!(
-        !has_moved && said.contains("MigrationNotSupported"),
-        "{said}"
-    );
+    assert!(!try_to_migrate(host, "first"));
+    if !host.0.log.contains("MigrationNotSupported") {
+        host.0.expect("MigrationNotSupported");
+    }
     host.expect_echo("10.0.0.1");
 
     host.run(&format!("{REMOTE} remove-device weft-net"));
     host.expect_state("net", "detached");
     host.until(&format!("! {REMOTE} info | grep -q _virtio-pci-weft-net"));
-    assert!(try_to_migrate(host, "second").1);
+    assert!(try_to_migrate(host, "second"));
     host.expect_state("cloud", "running");
     host.expect_echo("10.0.0.1");
 }

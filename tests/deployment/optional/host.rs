@@ -4,6 +4,9 @@ use std::path::PathBuf;
 
 use weft_testbed::Process;
 
+/// Serial ports print a byte at a time, which would mix with others' lines.
+pub const BY_LINE: &str = "| while read -r line; do echo \"$line\"; done";
+
 /// The error is a reason to skip a test.
 pub fn on_path(program: &str) -> Result<PathBuf, String> {
     let folders = format!("{}:/usr/sbin", std::env::var("PATH").unwrap_or_default());

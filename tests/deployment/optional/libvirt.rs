@@ -6,7 +6,7 @@ use std::path::Path;
 
 use weft_testbed::{Image, Namespace, Process, Vm, VmOptions, binary, source};
 
-use crate::host::{Host, on_path};
+use crate::host::{BY_LINE, Host, on_path};
 
 const QEMU_USER: u32 = 64055;
 const VIRSH: &str = "virsh -q -c qemu:///system";
@@ -98,7 +98,9 @@ pub fn runs_a_domain_as_another_user() -> Result<(), String> {
          mount -t tmpfs none $p; done",
     );
     host.run("mkdir /var/log/libvirt");
-    host.run("mkfifo -m 666 web.in web.out; cat 0<>web.out & true");
+    host.run(&format!(
+        "mkfifo -m 666 web.in web.out; cat 0<>web.out {BY_LINE} & true"
+    ));
     host.run(&format!("PATH=$PWD:$PATH {daemon:?} --daemon"));
 
     let add = "./weft xml web | ./weft xml net";

@@ -11,7 +11,7 @@ fn objects() -> Vec<(String, String)> {
         let arguments = format!("-DTCP_CONNECTIONS={connections} tcp/handlers/tcp.c");
         (format!("tcp-{connections}"), arguments)
     });
-    let others = ["udp"].map(|name| (name.into(), format!("{name}/{name}.c")));
+    let others = ["udp", "rpc"].map(|name| (name.into(), format!("{name}/{name}.c")));
     others.into_iter().chain(tcp).collect()
 }
 
@@ -30,7 +30,7 @@ fn start(name: &str, arguments: &str) -> Option<Child> {
 }
 
 fn main() {
-    for path in ["sdk", "udp", "tcp/handlers"] {
+    for path in ["sdk", "udp", "rpc", "tcp/handlers"] {
         println!("cargo::rerun-if-changed={path}");
     }
     println!("cargo::rerun-if-env-changed=CLANG");

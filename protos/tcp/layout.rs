@@ -2,15 +2,6 @@
 
 use weft_abi::{Address, layout};
 
-macro_rules! constants {
-    ($($(#[doc = $doc:literal])* $name:ident = $value:expr;)*) => {
-        $($(#[doc = $doc])* pub const $name: u32 = $value;)*
-        /// Each constant's name, value and description, for the C header.
-        pub const CONSTANTS: &[(&str, u32, &[&str])] =
-            &[$((stringify!($name), $name, &[$($doc),*])),*];
-    };
-}
-
 constants! {
     PAGE_SIZE = 16384;
     /// The line between two pages holds the free list's link, and spreads pages over the cache.

@@ -1,6 +1,7 @@
 //! The C headers that are generated from Rust layouts. `make headers` rewrites them.
 
 use weft_abi::c_header;
+use weft_protos::rpc::layout as rpc;
 use weft_protos::tcp::layout as tcp;
 use weft_protos::udp::layout::{Envelope, Socket};
 
@@ -60,4 +61,14 @@ fn the_tcp_header_matches_its_layouts() {
         write(&mut header).unwrap();
     }
     check("tcp/handlers/tcp_layout.h", &header);
+}
+
+#[test]
+fn the_rpc_header_matches_its_layouts() {
+    let mut header = PREAMBLE.to_owned();
+    define(&mut header, "RPC", rpc::CONSTANTS);
+    c_header::structure::<rpc::Header>(&mut header).unwrap();
+    c_header::structure::<rpc::Entry>(&mut header).unwrap();
+    c_header::structure::<rpc::Settings>(&mut header).unwrap();
+    check("rpc/rpc_layout.h", &header);
 }

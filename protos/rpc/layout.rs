@@ -1,0 +1,72 @@
+//! What the RPC's handlers and its guest side share. `rpc_layout.h` is generated from this.
+
+use weft_abi::{Address, layout};
+
+constants! {
+    /// One of the two IP protocol numbers that RFC 3692 keeps for experiments.
+    PROTOCOL = 254;
+    /// The most payload in a packet. It fits an MTU of 1,500 over IPv6.
+    PIECE = 1408;
+    /// A token is a transfer's slot, plus a multiple of this that grows with each use of the slot.
+    SLOTS = 256;
+    /// The slots below this are for messages that come in.
+    INCOMING = 32;
+    /// A receiver keeps one bit for each piece that may be on its way.
+    MAX_CREDITS = 64;
+
+    /// Packets that the guests exchange. A message of one piece is in the packet; for a longer one
+    /// the packet is an offer, with its `length` and the sender's `token`.
+    REQUEST = 1;
+    RESPONSE = 2;
+    /// The server has the request, and no response yet.
+    WORKING = 3;
+    /// The client has the whole of a long response.
+    RECEIVED = 4;
+    /// Packets that the handlers exchange. A credit asks the sender for `length` bytes at `offset`.
+    CREDIT = 5;
+    DATA = 6;
+
+    /// The kinds of `rpc_entry`. A packet goes either way, with its payload after it.
+    PACKET = 0;
+    /// Starts the transfer `token`, of `header.length` bytes at `buffer`.
+    OPEN = 1;
+    /// Ends an outgoing transfer.
+    CLOSE = 2;
+    /// The handlers have let go of the transfer's buffer, which is complete or not.
+    DONE = 3;
+    FAILED = 4;
+}
+
+layout! {
+    /// Starts every packet. The ports and `offset` are big-endian, and the rest is little-endian.
+    pub struct Header as "rpc_header" {
+        source: u16,
+        destination: u16,
+        checksum: u16,
+        kind: u16,
+        /// A channel carries one call at a time, and numbers them.
+        channel: u32,
+        sequence: u32,
+        offset: u32,
+        length: u32,
+        /// The transfer at this packet's sender, and the one at its receiver.
+        token: u32,
+        peer_token: u32,
+    }
+
+    /// Starts every queue entry, in both directions.
+    pub struct Entry as "rpc_entry" {
+        kind: u32,
+        buffer: u32,
+        local: Address,
+        remote: Address,
+        header: Header,
+    }
+
+    /// The one value of `settings`.
+    pub struct Settings as "rpc_settings" {
+        queue: u32,
+        /// The most pieces that a lane has asked for, and not yet received.
+        credits: u32,
+    }
+}

@@ -1,0 +1,231 @@
+//! The guest's side of the handlers: packets, and transfers with their buffers.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+
+use range_alloc::RangeAllocator;
+use weft_abi::{Address, Flow};
+use weft_guest_driver::Shared;
+
+use super::Error;
+use super::layout::{self, Entry, Header, INCOMING, PIECE, SLOTS};
+use crate::host::{Host, Memory, Outbound};
+
+/// One call, as its packets name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Route {
+    pub local: Address,
+    pub remote: SocketAddr,
+    pub channel: u32,
+    pub sequence: u32,
+}
+
+/// A message that may have to be sent, or offered, again.
+pub enum Message {
+    Short(Vec<u8>),
+    Long { token: u32, length: u32 },
+}
+
+pub struct Transfer {
+    token: u32,
+    pub route: Route,
+    /// `REQUEST` or `RESPONSE`, for one that comes in.
+    pub kind: Option<u32>,
+    bytes: Range<u32>,
+}
+
+pub struct Wire<H: Host> {
+    pub sender: H::Outbound,
+    memory: H::Memory,
+    free: RangeAllocator<u32>,
+    transfers: Vec<Option<Transfer>>,
+    /// Each slot's latest. They start at random, so that a stranger cannot ask for a message.
+    tokens: Vec<u32>,
+    /// Transfers that could not be closed, because the queue was full.
+    unclosed: Vec<u32>,
+    port: u16,
+    lanes: u32,
+}
+
+impl<H: Host> Wire<H> {
+    pub fn new(
+        host: &mut H,
+        sender: H::Outbound,
+        port: u16,
+        buffer_bytes: u32,
+    ) -> weft_guest_driver::Result<Self> {
+        let memory = host.allocate(buffer_bytes as usize)?;
+        let lanes = host.lanes();
+        let first_token = |slot| host.secret().map(|bits| bits as u32 / SLOTS * SLOTS + slot);
+        Ok(Self {
+            sender,
+            free: RangeAllocator::new(memory.offset()..memory.offset() + buffer_bytes),
+            memory,
+            transfers: (0..SLOTS).map(|_| None).collect(),
+            tokens: (0..SLOTS).map(first_token).collect::<Result<_, _>>()?,
+            unclosed: Vec::new(),
+            port,
+            lanes,
+        })
+    }
+
+    /// `header` need not have its ports or its call.
+    fn push(&mut self, route: &Route, entry: Entry, payload: &[u8]) -> Result<(), Error> {
+        let flow = Flow {
+            local: route.local,
+            remote: route.remote.ip().into(),
+            local_port: self.port,
+            remote_port: route.remote.port(),
+        };
+        let entry = Entry {
+            local: flow.local,
+            remote: flow.remote,
+            header: Header {
+                source: flow.local_port.to_be(),
+                destination: flow.remote_port.to_be(),
+                channel: route.channel,
+                sequence: route.sequence,
+                ..entry.header
+            },
+            ..entry
+        };
+        let length = size_of::<Entry>() + payload.len();
+        let pushed = self.sender.push(flow.lane(self.lanes), length, |room| {
+            room.write(0, &entry);
+            room.write_bytes(size_of::<Entry>(), payload);
+        });
+        pushed.map_err(|_| Error::Busy)
+    }
+
+    /// Sends a packet of this `kind`. If the queue is full it is lost, like any other.
+    pub fn send(&mut self, route: &Route, kind: u32, message: Option<&Message>) {
+        let mut entry = Entry::default();
+        entry.header.kind = kind as u16;
+        let payload = match message {
+            Some(Message::Short(bytes)) => &bytes[..],
+            Some(&Message::Long { token, length }) => {
+                (entry.header.token, entry.header.length) = (token, length);
+                &[]
+            }
+            None => &[],
+        };
+        let _ = self.push(route, entry, payload);
+    }
+
+    /// Makes a message of `length` bytes, which `fill` writes.
+    pub fn compose(
+        &mut self,
+        route: &Route,
+        length: usize,
+        fill: impl FnOnce(Shared<'_>),
+    ) -> Result<Message, Error> {
+        if length <= PIECE as usize {
+            let mut bytes = vec![0; length];
+            fill(Shared::from_bytes(&mut bytes));
+            return Ok(Message::Short(bytes));
+        }
+        let length = u32::try_from(length).map_err(|_| Error::TooLong)?;
+        let (token, bytes) = self.open(route, None, length, 0)?;
+        fill(self.bytes(&bytes));
+        Ok(Message::Long { token, length })
+    }
+
+    /// Has the handlers pull in the message of an offer.
+    pub fn fetch(&mut self, route: &Route, offer: &Header) -> Result<(), Error> {
+        let kind = Some(offer.kind.into());
+        self.open(route, kind, offer.length, offer.token).map(drop)
+    }
+
+    fn open(
+        &mut self,
+        route: &Route,
+        kind: Option<u32>,
+        length: u32,
+        peer_token: u32,
+    ) -> Result<(u32, Range<u32>), Error> {
+        if length as usize > self.free.initial_range().len() / 4 {
+            return Err(Error::TooLong);
+        }
+        // What waits to be sent must not take the room of the responses that would free it.
+        let reserve = self.free.initial_range().len() as u32 / 2;
+        if kind.is_none() && self.free.total_available() < reserve + length {
+            return Err(Error::Busy);
+        }
+        let mut slots = if kind.is_some() {
+            0..INCOMING
+        } else {
+            INCOMING..SLOTS
+        };
+        let slot = slots.find(|&slot| self.transfers[slot as usize].is_none());
+        let slot = slot.ok_or(Error::Busy)?;
+        let bytes = self.free.allocate_range(length).map_err(|_| Error::Busy)?;
+        let token = self.tokens[slot as usize]
+            .wrapping_add(SLOTS)
+            .max(SLOTS + slot);
+        self.tokens[slot as usize] = token;
+        let entry = Entry {
+            kind: layout::OPEN,
+            buffer: bytes.start,
+            header: Header {
+                length,
+                token,
+                peer_token,
+                ..Header::default()
+            },
+            ..Entry::default()
+        };
+        (self.push(route, entry, &[])).inspect_err(|_| self.free.free_range(bytes.clone()))?;
+        self.transfers[slot as usize] = Some(Transfer {
+            token,
+            route: *route,
+            kind,
+            bytes: bytes.clone(),
+        });
+        Ok((token, bytes))
+    }
+
+    /// Its buffer is free once the handlers say so.
+    pub fn discard(&mut self, message: Message) {
+        if let Message::Long { token, .. } = message {
+            self.unclosed.push(token);
+        }
+    }
+
+    /// Returns false if the queue was too full to take everything.
+    pub fn flush(&mut self) -> bool {
+        while let Some(&token) = self.unclosed.last() {
+            let mut entry = Entry::default();
+            (entry.kind, entry.header.token) = (layout::CLOSE, token);
+            let route = self.transfers[(token % SLOTS) as usize]
+                .as_ref()
+                .map(|open| open.route);
+            if route.is_some_and(|route| self.push(&route, entry, &[]).is_err()) {
+                break;
+            }
+            self.unclosed.pop();
+        }
+        self.sender.flush();
+        self.unclosed.is_empty()
+    }
+
+    /// Frees a transfer that the handlers have let go of. Its bytes last until the next one opens.
+    pub fn end(&mut self, token: u32) -> Option<Transfer> {
+        let slot = &mut self.transfers[(token % SLOTS) as usize];
+        let transfer = slot.take_if(|transfer| transfer.token == token)?;
+        self.free.free_range(transfer.bytes.clone());
+        Some(transfer)
+    }
+
+    pub fn payload(&self, transfer: &Transfer) -> Shared<'_> {
+        self.bytes(&transfer.bytes)
+    }
+
+    fn bytes(&self, range: &Range<u32>) -> Shared<'_> {
+        let bytes = self.memory.arena().range(range.start as usize, range.len());
+        bytes.expect("the buffers are in the arena")
+    }
+
+    pub fn buffered(&self) -> usize {
+        self.free.initial_range().len() - self.free.total_available() as usize
+    }
+}

@@ -10,8 +10,10 @@ mod ports;
 mod protocols;
 mod replacement;
 mod replay;
+mod rpc;
 mod tcp;
 mod tenants;
+mod tutorial;
 mod vms;
 
 /// Fails unless `text` has every one of `parts`.

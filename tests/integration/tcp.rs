@@ -80,15 +80,8 @@ fn a_hundred_megabytes_pass_each_way_with_linux_at_each_loss() {
     ] {
         cable.set_loss(loss);
         let before = linux_count(&wire, "RetransSegs");
-        let t = std::time::Instant::now();
         serve(&mut tenant, &wire, (to, LENGTH), |_, _| ());
         call(&mut tenant, &wire, (host, LENGTH));
-        println!(
-            "ZZ {loss} {:?} timeouts {} retrans {}",
-            t.elapsed(),
-            linux_count(&wire, "TCPTimeouts"),
-            linux_count(&wire, "RetransSegs")
-        );
         let resent = (linux_count(&wire, "RetransSegs") - before) as f64;
         assert!(
             resent >= loss * (LENGTH / 1500) as f64,

@@ -22,6 +22,8 @@ impl Pair {
         config.ephemeral_ports = 10_000..=60_000;
         let tenant = |name| TcpTenant::with(&backend, name, 184 << 20, &config);
         let (client, mut server) = (tenant("a"), tenant("b"));
+        // It works in the quick tier too, but takes longer.
+        backend.await_optimised("a", Duration::from_secs(20));
         Self {
             listeners: PORTS.map(|port| server.listen(port)),
             client,

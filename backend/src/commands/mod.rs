@@ -4,6 +4,7 @@ mod capture;
 mod certify;
 mod check;
 mod control;
+mod new;
 mod replay;
 mod serve;
 
@@ -33,6 +34,8 @@ enum Command {
     Serve(serve::Serve),
     /// Admit or refuse an object, offline, with the default limits
     Check(Object),
+    /// Start a protocol of your own, in a new folder
+    New(new::New),
     /// Run an XDP program over a capture
     Replay(replay::Replay),
     #[command(flatten)]
@@ -82,6 +85,7 @@ pub fn main(provider: Provider) -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve(serve) => serve.run(provider, out),
         Command::Check(object) => check::run(&object, &provider, out),
+        Command::New(new) => new.run(out),
         Command::Replay(replay) => replay.run(&provider, out),
         Command::Control(command) => command.run(out),
         Command::Certify(command) => command.run(&provider, out),

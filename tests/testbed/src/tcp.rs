@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use weft_guest_driver::{Device, Options};
 use weft_protos::tcp::{self, Config, Connection, Error, Event, Listener, Tcp};
@@ -21,6 +22,22 @@ fn pattern(position: usize, most: usize) -> &'static [u8] {
         bytes.repeat(2)
     });
     &BYTES[position % PERIOD..][..most.min(PIECE)]
+}
+
+impl Backend {
+    /// Waits until none of the tenant's programs runs in the quick tier. False if `limit` passes.
+    pub fn await_optimised(&self, tenant: &str, limit: Duration) -> bool {
+        let started = Instant::now();
+        while started.elapsed() < limit {
+            let status = self.status(tenant);
+            let mut programs = status["programs"].as_array().into_iter().flatten();
+            if programs.all(|program| program["tier"] == "optimised") {
+                return true;
+            }
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        false
+    }
 }
 
 pub struct TcpTenant {

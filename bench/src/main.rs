@@ -1,9 +1,12 @@
 //! `make bench`: Weft against its peers, in one run. `docs/performance.md` gives the methods.
 
 mod builds;
+mod linux_tcp;
 mod linux_udp;
 mod measure;
+mod rpc;
 mod swap;
+mod tcp;
 mod udp;
 mod xdp;
 
@@ -44,7 +47,7 @@ const fn benchmark(
     }
 }
 
-const BENCHMARKS: [Benchmark; 9] = [
+const BENCHMARKS: &[Benchmark] = &[
     benchmark(
         "udp_rr_vs_linux",
         "round trips per CPU-second",
@@ -52,6 +55,25 @@ const BENCHMARKS: [Benchmark; 9] = [
         udp::throughput,
     ),
     benchmark("rtt_vs_linux", "ns", Target::AtMost(0.25), udp::latency),
+    benchmark(
+        "tcp_rr_vs_linux",
+        "round trips per CPU-second",
+        Target::AtLeast(10.0),
+        tcp::round_trips,
+    ),
+    benchmark(
+        "tcp_bulk_vs_linux",
+        "bytes per CPU-second",
+        Target::AtLeast(1.0),
+        tcp::bulk,
+    ),
+    benchmark(
+        "tcp_loss_vs_linux",
+        "bytes per second",
+        Target::AtLeast(0.9),
+        tcp::loss,
+    ),
+    benchmark("rpc_p99_vs_tcp", "ns", Target::None, rpc::compare),
     benchmark(
         "joint_vs_separate",
         "packets per second",
@@ -125,7 +147,7 @@ fn main() -> ExitCode {
     if chosen.is_empty() {
         eprintln!(
             "there is no such benchmark: choose from {:?}",
-            BENCHMARKS.map(|benchmark| benchmark.name)
+            Vec::from_iter(BENCHMARKS.iter().map(|benchmark| benchmark.name))
         );
         return ExitCode::from(2);
     }

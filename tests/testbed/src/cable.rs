@@ -13,6 +13,10 @@ impl Cable {
             let _ =
                 quiet.enter(|| std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1"));
         }
+        for table in ["iptables", "ip6tables"] {
+            let path = format!("/proc/sys/net/bridge/bridge-nf-call-{table}");
+            let _ = middle.enter(|| std::fs::write(path, "0"));
+        }
         middle.ip("link add cable up type bridge mcast_snooping 0");
         for (leg, end, name) in [("left", &host, "weft0"), ("right", &linux, "linux0")] {
             middle.connect(leg, end, name);

@@ -1,0 +1,205 @@
+//! The peer: Linux's TCP between two namespaces, over veth.
+
+use std::hint::black_box;
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use nix::sys::socket::{setsockopt, sockopt};
+use weft_testbed::{Cable, Namespace, Wire};
+
+use crate::measure::{cores, per_cpu_second, pin, repeat_for};
+use crate::tcp::{CONNECTIONS, PIECE, RUN, SIZE};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Threads {
+    /// One thread drives both ends, and never has to wait.
+    One,
+    TwoOnOneCore,
+    TwoCores,
+}
+
+/// With the congestion control to use.
+pub type Placement = (Threads, &'static str);
+
+pub const PLACEMENTS: [Placement; 4] = [
+    (Threads::One, "cubic"),
+    (Threads::One, "default"),
+    (Threads::TwoOnOneCore, "cubic"),
+    (Threads::TwoCores, "cubic"),
+];
+
+/// A kernel that lacks the algorithm keeps its default.
+fn choose(stream: &TcpStream, congestion: &str) {
+    let _ = setsockopt(stream, sockopt::TcpCongestion, &congestion.into());
+    stream.set_nodelay(true).expect("it is open");
+}
+
+/// Each connection's two ends. A socket keeps its namespace alive.
+fn connect(count: usize, congestion: &str) -> (Vec<TcpStream>, Vec<TcpStream>) {
+    let (near, far) = (Namespace::create(), Namespace::create());
+    near.connect("near", &far, "far");
+    near.ip("address add 10.0.0.1/24 dev near");
+    far.ip("address add 10.0.0.2/24 dev far");
+    let listener = far
+        .enter(|| TcpListener::bind("10.0.0.2:80"))
+        .expect("the port is free");
+    let open = |_| {
+        let client = TcpStream::connect("10.0.0.2:80").expect("it connects");
+        let server = listener.accept().expect("it is accepted").0;
+        choose(&client, congestion);
+        choose(&server, congestion);
+        (client, server)
+    };
+    near.enter(|| (0..count).map(open).unzip())
+}
+
+/// Measures `client`, which returns what it has done, while another thread repeats `server`.
+fn with_thread(
+    threads: Threads,
+    clients: &[TcpStream],
+    mut server: impl FnMut() + Send,
+    client: impl FnMut() -> u64,
+) -> f64 {
+    let stop = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            pin(&[cores()[usize::from(threads == Threads::TwoCores)]]);
+            while !stop.load(Ordering::Relaxed) {
+                server();
+            }
+        });
+        let rate = per_cpu_second(|| repeat_for(RUN, client));
+        stop.store(true, Ordering::Relaxed);
+        (clients.iter()).for_each(|client| _ = client.shutdown(Shutdown::Write));
+        rate
+    })
+}
+
+/// The sockets are taken in turn, which spares Linux the cost of epoll.
+pub fn round_trips((threads, congestion): Placement) -> f64 {
+    let (clients, servers) = connect(CONNECTIONS, congestion);
+    let ask = || {
+        for mut client in &clients {
+            client.write_all(&[1; SIZE]).expect("it is sent");
+        }
+    };
+    let echo = || {
+        for mut server in &servers {
+            let mut message = [0; SIZE];
+            let _ = server
+                .read_exact(&mut message)
+                .and_then(|()| server.write_all(&message));
+        }
+    };
+    let collect = || {
+        for mut client in &clients {
+            client
+                .read_exact(black_box(&mut [0; SIZE]))
+                .expect("it is echoed");
+        }
+        CONNECTIONS as u64
+    };
+    pin(&cores()[..1]);
+    match threads {
+        Threads::One => per_cpu_second(|| repeat_for(RUN, || (ask(), echo(), collect()).2)),
+        _ => with_thread(threads, &clients, echo, || (ask(), collect()).1),
+    }
+}
+
+pub fn bulk((threads, congestion): Placement) -> f64 {
+    let (clients, servers) = connect(1, congestion);
+    let (mut client, mut server) = (&clients[0], &servers[0]);
+    let (written, mut read) = (vec![1; PIECE], vec![0; PIECE]);
+    pin(&cores()[..1]);
+    if threads != Threads::One {
+        let send = || client.write(&written).expect("it is sent") as u64;
+        return with_thread(threads, &clients, || _ = server.read(&mut read), send);
+    }
+    for end in [client, server] {
+        end.set_nonblocking(true).expect("it is open");
+    }
+    let moved = |outcome: std::io::Result<usize>| match outcome {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
+        outcome => outcome.expect("the connection holds") as u64,
+    };
+    let step = || {
+        moved(client.write(&written));
+        moved(server.read(black_box(&mut read)))
+    };
+    per_cpu_second(|| repeat_for(RUN, step))
+}
+
+/// A Linux receiver at the far end of a cable.
+pub struct Sink(TcpListener);
+
+impl Sink {
+    pub fn new(linux: &Namespace) -> Self {
+        Self(
+            linux
+                .enter(|| TcpListener::bind("192.0.2.1:0"))
+                .expect("a port is free"),
+        )
+    }
+
+    pub fn address(&self) -> String {
+        self.0.local_addr().expect("it is bound").to_string()
+    }
+
+    /// The bytes a second that arrive on `core`, while `send` writes until it is reset.
+    pub fn measure(self, core: usize, send: impl FnOnce()) -> f64 {
+        let receive = || {
+            pin(&[core]);
+            let (mut stream, mut bytes) = (self.0.accept().expect("it connects").0, vec![0; PIECE]);
+            let mut read = || stream.read(&mut bytes).expect("the connection holds");
+            let (_, started, mut total) = (read(), Instant::now(), 0);
+            while started.elapsed() < 2 * RUN {
+                total += read();
+            }
+            total as f64 / started.elapsed().as_secs_f64()
+        };
+        std::thread::scope(|scope| {
+            let receiver = scope.spawn(receive);
+            send();
+            receiver.join().expect("the sink works")
+        })
+    }
+}
+
+/// A Linux sender, in the place of Weft's port.
+pub struct Link {
+    wire: Wire,
+    _cable: Cable,
+}
+
+impl Link {
+    pub fn lossy(share: f64) -> Self {
+        let (cable, wire) = Cable::lay();
+        wire.host.ip("address add 192.0.2.2/24 dev weft0");
+        // Otherwise the cable would see 64 KiB at a time, and lose a fortieth as often.
+        Cable::set_segmentation(&wire.host, "weft0", false);
+        cable.set_loss(share);
+        Self {
+            wire,
+            _cable: cable,
+        }
+    }
+
+    pub fn setups(&self) -> Vec<Placement> {
+        let both = |threads| ["cubic", "default"].map(|congestion| (threads, congestion));
+        [Threads::TwoOnOneCore, Threads::TwoCores]
+            .map(both)
+            .concat()
+    }
+
+    pub fn goodput(&self, (threads, congestion): Placement) -> f64 {
+        let sink = Sink::new(&self.wire.linux);
+        let connect = || TcpStream::connect(sink.address()).expect("it connects");
+        let (mut stream, bytes) = (self.wire.host.enter(connect), vec![1; PIECE]);
+        choose(&stream, congestion);
+        pin(&cores()[..1]);
+        let core = cores()[usize::from(threads == Threads::TwoCores)];
+        sink.measure(core, || while stream.write_all(&bytes).is_ok() {})
+    }
+}

@@ -1,0 +1,219 @@
+//! TCP between two tenants, and from a tenant to Linux, against Linux's own.
+
+use std::hint::black_box;
+use std::time::Duration;
+
+use weft_protos::tcp::{Connection, Error, Event};
+use weft_testbed::{Backend, Cable, PATIENCE, TcpTenant, Wire, kernel};
+
+use crate::linux_tcp::{self, Link, Sink};
+use crate::measure::{Comparison, best, cores, interleave, per_cpu_second, pin, repeat_for};
+use crate::udp::Placement;
+
+pub const SIZE: usize = 64;
+pub const CONNECTIONS: usize = 64;
+/// What a bulk sender writes, and its receiver reads, at a time.
+pub const PIECE: usize = 128 << 10;
+pub const RUN: Duration = Duration::from_millis(700);
+const LOSS: f64 = 0.01;
+const PLACEMENTS: [Placement; 2] = [Placement::OneCore, Placement::TwoCores];
+
+/// Two tenants, which the calling thread drives.
+pub struct Pair {
+    pub client: TcpTenant,
+    pub server: TcpTenant,
+    /// The client's end and the server's.
+    pub connections: Vec<(Connection, Connection)>,
+    sleeps: bool,
+    bytes: Vec<u8>,
+    _backend: Backend,
+}
+
+impl Pair {
+    pub fn start(placement: Placement, count: usize) -> Self {
+        let backend = Backend::start(&placement.config(""));
+        let [mut client, mut server] = ["a", "b"].map(|name| TcpTenant::new(&backend, name));
+        let listener = server.listen(80);
+        let mut connect = || {
+            let near = client.connect("10.0.0.2:80");
+            loop {
+                (client.poll(), server.poll());
+                match server.tcp.accept(listener) {
+                    Ok(far) => return (near, far),
+                    Err(_) => std::thread::sleep(Duration::from_micros(100)),
+                }
+            }
+        };
+        let connections = (0..count).map(|_| connect()).collect();
+        assert!(backend.await_optimised("a", PATIENCE));
+        Self {
+            client,
+            server,
+            connections,
+            sleeps: placement == Placement::OneCore,
+            bytes: vec![1; PIECE],
+            _backend: backend,
+        }
+    }
+
+    /// Sends a message on each connection, echoes them, and reads the echoes.
+    fn round_trips(&mut self) -> u64 {
+        let (client, server, total) = (&mut self.client, &mut self.server, SIZE * CONNECTIONS);
+        let look = |tenant: &mut TcpTenant| {
+            if self.sleeps {
+                tenant.wait()
+            } else {
+                tenant.poll()
+            }
+        };
+        let mut message = [1; SIZE];
+        for &(near, _) in &self.connections {
+            assert_eq!(client.tcp.send(near, black_box(&message)), Ok(SIZE));
+        }
+        client.tcp.flush();
+        let (mut echoed, mut answered) = (0, 0);
+        while answered < total {
+            if echoed < total && (echoed == answered || !self.sleeps) {
+                look(server);
+                for &event in &server.events {
+                    if let Event::Connection(far) = event
+                        && let Ok(length) = server.tcp.receive(far, &mut message)
+                    {
+                        echoed += server
+                            .tcp
+                            .send(far, &message[..length])
+                            .expect("there is room");
+                    }
+                }
+                server.tcp.flush();
+            }
+            if answered < echoed {
+                look(client);
+                for &event in &client.events {
+                    if let Event::Connection(near) = event {
+                        answered += client
+                            .tcp
+                            .receive(near, black_box(&mut message))
+                            .unwrap_or(0);
+                    }
+                }
+            }
+        }
+        CONNECTIONS as u64
+    }
+
+    /// Fills the first connection's send buffer, and reads what has arrived.
+    fn stream(&mut self) -> u64 {
+        let ((near, far), mut total, mut has_sent) = (self.connections[0], 0, false);
+        while self.client.tcp.send(near, black_box(&self.bytes)).is_ok() {
+            has_sent = true;
+        }
+        self.client.poll();
+        // One thread cannot sleep on two devices, so it gives the worker its turn.
+        if self.sleeps && !has_sent {
+            std::thread::yield_now();
+        }
+        self.server.poll();
+        while let Ok(length) = self.server.tcp.receive(far, black_box(&mut self.bytes)) {
+            total += length as u64;
+        }
+        total
+    }
+}
+
+fn compare(
+    connections: usize,
+    step: fn(&mut Pair) -> u64,
+    linux: fn(linux_tcp::Placement) -> f64,
+) -> Comparison {
+    let mut pairs = PLACEMENTS.map(|placement| Pair::start(placement, connections));
+    let mut weft = |placement: Placement| {
+        pin(&cores()[..1]);
+        per_cpu_second(|| repeat_for(RUN, || step(&mut pairs[placement as usize])))
+    };
+    let ours = best("Weft", &PLACEMENTS, |rate| rate, &mut weft);
+    let theirs = best("Linux", &linux_tcp::PLACEMENTS, |rate| rate, linux);
+    interleave(7, || weft(ours), || linux(theirs))
+}
+
+pub fn round_trips() -> Result<Comparison, String> {
+    Ok(compare(
+        CONNECTIONS,
+        Pair::round_trips,
+        linux_tcp::round_trips,
+    ))
+}
+
+pub fn bulk() -> Result<Comparison, String> {
+    Ok(compare(1, Pair::stream, linux_tcp::bulk))
+}
+
+/// The port's line of the config, and where its worker runs.
+type Setup = (&'static str, Placement);
+
+/// A tenant behind a lossy cable.
+struct Sender {
+    tenant: TcpTenant,
+    wire: Wire,
+    _rest: (Backend, Cable),
+}
+
+impl Sender {
+    fn start((port, placement): Setup) -> Self {
+        pin(&cores());
+        let core = cores()[placement as usize];
+        let (cable, wire) = Cable::lay();
+        let config = format!("cores = [{core}]\n[[port]]\nname = 'uplink'\n{port}\n")
+            + &Wire::tenant("a", 2);
+        let backend = Backend::start_in(&wire.host, &config);
+        let tenant = TcpTenant::new(&backend, "a");
+        assert!(backend.await_optimised("a", PATIENCE));
+        cable.set_loss(LOSS);
+        Self {
+            tenant,
+            wire,
+            _rest: (backend, cable),
+        }
+    }
+
+    fn goodput(&mut self) -> f64 {
+        let (sink, tenant, bytes) = (Sink::new(&self.wire.linux), &mut self.tenant, [1; PIECE]);
+        let connection = tenant.connect(&sink.address());
+        let rate = sink.measure(cores()[0], || {
+            pin(&cores()[..1]);
+            loop {
+                match tenant.tcp.send(connection, &bytes) {
+                    Ok(_) => tenant.tcp.flush(),
+                    Err(Error::WouldBlock) => tenant.wait(),
+                    // The sink has had enough.
+                    Err(_) => break,
+                }
+            }
+        });
+        tenant.tcp.close(connection).expect("it is open");
+        tenant.drain();
+        rate
+    }
+}
+
+pub fn loss() -> Result<Comparison, String> {
+    let mut ports = vec!["dpdk = 'net_af_packet0,iface=weft0'"];
+    ports.extend(kernel::obstacle().is_none().then_some("af_xdp = 'weft0'"));
+    let both = |port| PLACEMENTS.map(|placement| (port, placement));
+    let setups: Vec<Setup> = ports.into_iter().flat_map(both).collect();
+    // One backend at a time, since a port is polled even when it is idle.
+    let mut running: Option<(Setup, Sender)> = None;
+    let mut weft = |setup: Setup| {
+        running.take_if(|(other, _)| *other != setup);
+        running
+            .get_or_insert_with(|| (setup, Sender::start(setup)))
+            .1
+            .goodput()
+    };
+    let ours = best("Weft", &setups, |rate| rate, &mut weft);
+
+    let link = Link::lossy(LOSS);
+    let setups = link.setups();
+    let theirs = best("Linux", &setups, |rate| rate, |setup| link.goodput(setup));
+    Ok(interleave(7, || weft(ours), || link.goodput(theirs)))
+}

@@ -3,12 +3,17 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
-use weft_abi::control::{CONTROL_RING, EVENT_RING, Header, MAX_REPLY, MAX_REQUEST, RING_SIZE};
+use weft_abi::control::{CONTROL_RING, EVENT_RING, Header, MAX_REPLY, MAX_REQUEST};
 use weft_abi::{Plain, layout};
 use weft_runtime::Shared;
 
+use crate::Result;
+use crate::transport::Channel;
+
 /// One hugepage, so that all of it is physically contiguous.
 pub const SIZE: usize = 2 << 20;
+/// The size of each ring. The GPIO device of QEMU 9 and later allows no more.
+pub const ENTRIES: u16 = 64;
 const PAGE: usize = 4096;
 const EVENTS_AT: usize = 6 * PAGE;
 const EVENTS: u16 = 16;
@@ -88,7 +93,7 @@ impl Virtqueues {
     fn offer(&mut self, memory: Shared<'_>, ring: usize, head: u16) {
         let available = parts(ring)[1];
         memory.write(
-            available + 4 + 2 * usize::from(self.offered[ring] % RING_SIZE),
+            available + 4 + 2 * usize::from(self.offered[ring] % ENTRIES),
             &head,
         );
         self.offered[ring] = self.offered[ring].wrapping_add(1);
@@ -103,35 +108,35 @@ impl Virtqueues {
     fn take(&mut self, memory: Shared<'_>, ring: usize) -> Option<u16> {
         let used = parts(ring)[2];
         ((memory.word32(used)?.load(SeqCst) >> 16) as u16 != self.taken[ring]).then_some(())?;
-        let head: u32 = memory.read(used + 4 + 8 * usize::from(self.taken[ring] % RING_SIZE))?;
+        let head: u32 = memory.read(used + 4 + 8 * usize::from(self.taken[ring] % ENTRIES))?;
         self.taken[ring] = self.taken[ring].wrapping_add(1);
         Some(head as u16)
     }
+}
 
-    /// True while a request has no reply. There is only ever one.
-    pub fn is_busy(&self) -> bool {
+impl Channel for Virtqueues {
+    fn is_busy(&self) -> bool {
         self.offered[CONTROL_RING] != self.taken[CONTROL_RING]
     }
 
-    /// `request` has at most [`MAX_REQUEST`] bytes.
-    pub fn post(&mut self, memory: Shared<'_>, request: &[u8]) {
+    fn post(&mut self, memory: Shared<'_>, request: &[u8]) -> Result<()> {
         memory.write_bytes(REQUEST_AT, request);
         self.describe(memory, CONTROL_RING, 0, REQUEST_AT, request.len(), HAS_NEXT);
         self.describe(memory, CONTROL_RING, 1, REPLY_AT, MAX_REPLY, DEVICE_WRITES);
         self.offer(memory, CONTROL_RING, 0);
+        Ok(())
     }
 
-    /// The reply's code and body.
-    pub fn reply(&mut self, memory: Shared<'_>) -> Option<(u16, Vec<u8>)> {
+    fn reply(&mut self, memory: Shared<'_>) -> Option<Result<(u16, Vec<u8>)>> {
         self.take(memory, CONTROL_RING)?;
         let header: Header = memory.read(REPLY_AT)?;
         let mut body = vec![0; (header.length as usize).min(MAX_REPLY - size_of::<Header>())];
         memory.read_bytes(REPLY_AT + size_of::<Header>(), &mut body)?;
-        Some((header.code, body))
+        Some(Ok((header.code, body)))
     }
 
-    /// The next notice's code. Its buffer is offered again.
-    pub fn notice(&mut self, memory: Shared<'_>) -> Option<u16> {
+    /// The notice's buffer is offered again.
+    fn notice(&mut self, memory: Shared<'_>) -> Option<u16> {
         let head = self.take(memory, EVENT_RING)? % EVENTS;
         let header = memory
             .read(EVENTS_AT + usize::from(head) * EVENT_SIZE)

@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 
 use memmap2::MmapRaw;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use weft_abi::control::{RING_SIZE, VIRTIO_ID};
+use weft_abi::control::VIRTIO_ID;
 use weft_abi::{Plain, layout};
 
-use super::{Pages, Transport, hugepages, wait};
-use crate::{Error, Result, virtqueue};
+use super::{Pages, SHARE_ADVICE, Transport, hugepages, wait};
+use crate::virtqueue::{self, ENTRIES};
+use crate::{Error, Result};
 
 const DEVICES: &str = "/sys/bus/pci/devices";
 const VIRTIO_VENDOR: u16 = 0x1af4;
@@ -97,7 +98,7 @@ pub struct Pci {
     interrupts: Option<(File, Epoll)>,
 }
 
-fn find(address: Option<&str>) -> Result<PathBuf> {
+pub fn find(address: Option<&str>) -> Result<PathBuf> {
     let id = |folder: &Path, name| {
         u16::from_str_radix(
             fs::read_to_string(folder.join(name))
@@ -170,8 +171,7 @@ fn capability(space: &[u8], kind: u8) -> Option<Capability> {
 }
 
 impl Pci {
-    pub fn open(address: Option<&str>, size: usize) -> Result<(Self, Pages)> {
-        let folder = find(address)?;
+    pub fn open(folder: &Path, size: usize) -> Result<(Self, Pages)> {
         let open = |name: &str| {
             let file = File::options()
                 .read(true)
@@ -179,7 +179,7 @@ impl Pci {
                 .open(folder.join(name));
             file.map_err(|error| {
                 Error::Unavailable(format!(
-                    "cannot open {}/{name}: {error}; run as root",
+                    "cannot open {}/{name}: {error}; load the kernel module `weft`, or run as root",
                     folder.display()
                 ))
             })
@@ -188,7 +188,7 @@ impl Pci {
         config.try_lock().map_err(|_| {
             Error::Unavailable("another process is driving the Weft device: stop it first".into())
         })?;
-        let interrupts = take_over(&folder);
+        let interrupts = take_over(folder);
         let _ = fs::write(folder.join("enable"), "1");
         config.write_all_at(&COMMAND.to_le_bytes(), COMMAND_AT)?;
         let mut space = [0; 256 + size_of::<Capability>()];
@@ -241,15 +241,15 @@ impl Transport for Pci {
         common.write(STATUS, FOUND | FEATURES_OK);
         for ring in 0..2 {
             common.write(QUEUE_SELECT, ring as u16);
-            if common.read::<u16>(QUEUE_SIZE) < RING_SIZE
+            if common.read::<u16>(QUEUE_SIZE) < ENTRIES
                 || common.read::<u8>(STATUS) & FEATURES_OK == 0
             {
                 return Err(Error::Unavailable(format!(
-                    "the device is not virtio 1.0 with two queues of {RING_SIZE}: check the \
+                    "the device is not virtio 1.0 with two queues of {ENTRIES}: check the \
                      hypervisor's arguments"
                 )));
             }
-            common.write(QUEUE_SIZE, RING_SIZE);
+            common.write(QUEUE_SIZE, ENTRIES);
             for (part, at) in virtqueue::parts(ring).into_iter().enumerate() {
                 let address = pages.pieces[0].address + at as u64;
                 common.write(QUEUE_ADDRESSES + 8 * part, address as u32);
@@ -278,9 +278,7 @@ impl Transport for Pci {
     }
 
     fn advice(&self) -> String {
-        "check that `weft serve` is running, and that the guest's memory is shared with it: QEMU \
-         needs `-object memory-backend-memfd,id=m,size=SIZE,share=on -machine memory-backend=m`"
-            .into()
+        SHARE_ADVICE.into()
     }
 
     fn stop(&self) {

@@ -22,7 +22,7 @@ pub use network::{Namespace, Wire};
 pub use process::Process;
 pub use tcp::{TcpTenant, exchange_as_linux};
 pub use tenant::{Stream, UdpTenant};
-pub use vm::{Qemu, Vm, VmOptions};
+pub use vm::{Image, Qemu, Vm, VmOptions};
 
 /// Generous, since a machine may be emulating two guests on two cores.
 pub const PATIENCE: Duration = Duration::from_secs(120);

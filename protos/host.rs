@@ -68,6 +68,7 @@ pub trait Host {
     fn allocate(&mut self, length: usize) -> Result<Self::Memory>;
     fn open_sender(&mut self, program: Self::Program, capacity: u32) -> Result<Self::Outbound>;
     fn open_receiver(&mut self, capacity: u32) -> Result<Self::Inbound>;
+    fn close_receiver(&mut self, receiver: Self::Inbound) -> Result<()>;
 
     fn claim(
         &mut self,
@@ -181,6 +182,10 @@ impl Host for Device {
 
     fn open_receiver(&mut self, capacity: u32) -> Result<Receiver> {
         Device::open_receiver(self, capacity)
+    }
+
+    fn close_receiver(&mut self, receiver: Receiver) -> Result<()> {
+        Device::close_receiver(self, receiver)
     }
 
     fn claim(&mut self, program: Program, protocol: u8, ports: RangeInclusive<u16>) -> Result<()> {

@@ -37,7 +37,8 @@ impl Pair {
         let mut connect = || {
             let near = client.connect("10.0.0.2:80");
             loop {
-                (client.poll(), server.poll());
+                client.poll();
+                server.poll();
                 match server.tcp.accept(listener) {
                     Ok(far) => return (near, far),
                     Err(_) => std::thread::sleep(Duration::from_micros(100)),

@@ -173,6 +173,13 @@ impl<H: Host> Rpc<H> {
         })
     }
 
+    /// Drops every call, and gives back the port, queues and memory. Call it if the device is to be
+    /// used afterwards: until then the handlers write to that memory.
+    pub fn unload(self, host: &mut H) -> driver::Result<()> {
+        host.unload(self.program)?;
+        host.close_receiver(self.receiver)
+    }
+
     pub fn program(&self) -> H::Program {
         self.program
     }

@@ -33,6 +33,11 @@ impl<H: Host> Tcp<H> {
         })
     }
 
+    pub fn unload(self, host: &mut H) -> driver::Result<()> {
+        self.slow.unload(host)?;
+        host.close_receiver(self.receiver)
+    }
+
     pub fn slow_path(&mut self) -> &mut SlowPath<H> {
         &mut self.slow
     }
@@ -148,7 +153,11 @@ impl Tcp {
             };
             let [strays, notices] = self.slow.receivers();
             let queues: [&dyn Waitable; 4] = [&self.receiver, strays, notices, &self.sender];
-            let count = if self.accepted.is_empty() { 3 } else { 4 };
+            let count = match (self.slow.is_blocked(), self.accepted.is_empty()) {
+                (true, _) => 1,
+                (false, true) => 3,
+                (false, false) => 4,
+            };
             let most = self.slow.timeout(device).map_or(left, |due| due.min(left));
             device.wait(&queues[..count], most)?;
         }

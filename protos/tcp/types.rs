@@ -154,7 +154,7 @@ impl Options {
             keep_interval: self
                 .keep_alive
                 .map_or(0, |keep| milliseconds(keep.interval)),
-            keep_probes: self.keep_alive.map_or(0, |keep| keep.probes),
+            keep_probes: self.keep_alive.map_or(0, |keep| keep.probes.max(1)),
             congestion: match self.congestion {
                 Congestion::Cubic => layout::CUBIC,
                 Congestion::Dctcp => layout::DCTCP,

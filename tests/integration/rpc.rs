@@ -17,7 +17,7 @@ struct Tenant {
 impl Tenant {
     fn new(backend: &Backend, name: &str) -> Self {
         let mut options = Options::default();
-        options.arena_bytes = 32 << 20;
+        options.arena_bytes = 24 << 20;
         let device = weft_guest_driver::Device::connect(backend.socket(name), &options).unwrap();
         let mut udp = UdpTenant::new(device, 7);
         Self {
@@ -79,4 +79,14 @@ fn one_tenant_runs_tcp_udp_and_the_rpc_at_once() {
         b.tcp.receive(far.unwrap(), &mut bytes).unwrap();
         assert!(bytes == message && b.udp.receive().1 == message[..1000]);
     }
+
+    // Two go, and leave room for themselves, while the third carries on.
+    let device = b.udp.udp.device();
+    b.tcp.unload(device).unwrap();
+    b.rpc.unload(device).unwrap();
+    let mut again = Tcp::load(device, &tcp::Config::default()).unwrap();
+    again.listen(device, to, 8, &options).unwrap();
+    Rpc::load(device, 7, &rpc::Config::default()).unwrap();
+    a.udp.send("10.0.0.2:7", b"still here");
+    assert_eq!(b.udp.receive().1, b"still here");
 }

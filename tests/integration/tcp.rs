@@ -73,6 +73,10 @@ fn a_hundred_megabytes_pass_each_way_with_linux_at_each_loss() {
     let (cable, wire) = Cable::lay();
     let backend = start(&wire);
     let mut tenant = TcpTenant::new(&backend, "a");
+    // At 5% loss, Linux's CUBIC would spend minutes in timeouts of 200 ms.
+    for peer in ["192.0.2.2", "2001:db8::2"] {
+        (wire.linux).ip(&format!("route add {peer} dev linux0 rto_min 2ms"));
+    }
     for (loss, to, host) in [
         (0.0, "192.0.2.2:80", "[2001:db8::1]"),
         (0.01, "[2001:db8::2]:80", "192.0.2.1"),

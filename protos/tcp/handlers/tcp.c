@@ -11,7 +11,8 @@
 #include "work.h"
 
 /* A smaller path MTU is not believed. */
-#define LEAST_PATH_MTU 576
+#define LEAST_MTU_V4 576
+#define LEAST_MTU_V6 1280
 #define DOORBELL_BITS                                                                              \
     (TCP_DO_EVENT | TCP_DO_ACK | TCP_DO_ROOM_EVENT | TCP_DO_LATE_EVENT | TCP_DO_GIVE_UP)
 
@@ -118,9 +119,10 @@ WEFT_ON_ERROR int tcp_error(const struct weft_ctx *ctx)
     if (!tcp)
         return ctx->path_mtu ? WEFT_DROP : pass_to_slow_path(ctx, all, 1);
 
-    __u32 headers = (weft_is_ipv4(&ctx->remote) ? 20 : 40) + sizeof(struct tcp_header) +
+    int is_v4 = weft_is_ipv4(&ctx->remote);
+    __u32 headers = (is_v4 ? 20 : 40) + sizeof(struct tcp_header) +
                     (tcp->features & TCP_HAS_TIMESTAMPS ? TIMESTAMP_BYTES : 0);
-    __u32 mss = max(ctx->path_mtu, LEAST_PATH_MTU) - headers;
+    __u32 mss = max(ctx->path_mtu, is_v4 ? LEAST_MTU_V4 : LEAST_MTU_V6) - headers;
 
     if (ctx->path_mtu == 0 || mss >= tcp->mss ||
         weft_ntohl(quote->sequence) - tcp->snd_una >= tcp->snd_nxt - tcp->snd_una)

@@ -107,6 +107,11 @@ impl<H: Host> SlowPath<H> {
         self.state.ports.release_unused(host, self.program);
     }
 
+    /// True while it takes no input, because its outbound queue is full.
+    pub(super) fn is_blocked(&self) -> bool {
+        !self.state.outputs.is_empty()
+    }
+
     /// The queues to sleep on.
     pub fn receivers(&self) -> [&H::Inbound; 2] {
         [&self.strays, &self.notices]
@@ -139,7 +144,7 @@ impl<H: Host> SlowPath<H> {
 
     /// Listens on one of the tenant's addresses, on `0.0.0.0` for all IPv4 ones, or on `[::]` for
     /// all of them, or with `only_v6` all IPv6 ones. Port 0 picks a free one. Connections start
-    /// with `options`. `backlog` is cut to 1,024.
+    /// with `options`. `backlog` is cut to 1,023.
     pub fn listen(
         &mut self,
         host: &mut H,

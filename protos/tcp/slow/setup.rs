@@ -78,6 +78,14 @@ impl<H: Host> SlowPath<H> {
         Self::start(host, program, config).inspect_err(|_| _ = host.unload(program))
     }
 
+    /// Drops every connection without a word, and gives back the ports, queues and memory. Call it
+    /// if the device is to be used afterwards: until then the handlers write to that memory.
+    pub fn unload(self, host: &mut H) -> Result<()> {
+        host.unload(self.program)?;
+        host.close_receiver(self.strays)?;
+        host.close_receiver(self.notices)
+    }
+
     fn start(host: &mut H, program: H::Program, config: &Config<'_>) -> Result<Self> {
         let page_count = (config.buffer_bytes / PAGE_SIZE as usize) as u32;
         let caches_at = MAX_LISTENERS * size_of::<Backlog>() as u32;

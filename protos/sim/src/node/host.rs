@@ -194,6 +194,14 @@ impl Host for Node {
         })
     }
 
+    fn close_receiver(&mut self, receiver: Receiver) -> Result<()> {
+        if let Some(queue) = self.setup.inbound.get_mut(receiver.index as usize) {
+            queue.capacity = 0;
+        }
+        self.reconfigure();
+        Ok(())
+    }
+
     fn claim(&mut self, program: Program, protocol: u8, ports: RangeInclusive<u16>) -> Result<()> {
         self.loaded(program)?;
         if is_provider_protocol(protocol) {

@@ -295,6 +295,10 @@ fn random_segments_break_nothing_and_leak_nothing() {
             sent = peer.spans(&answers).last().map_or(sent, |span| span.0);
         }
         peer.weft.tcp.abort(connection).unwrap();
+        // After a reset, random segments can complete another handshake.
+        while let Ok(another) = peer.weft.tcp.accept(peer.listener) {
+            peer.weft.tcp.abort(another).unwrap();
+        }
         peer.listen(60 * SECOND);
         let usage = peer.weft.usage(&peer.network);
         assert_eq!(

@@ -7,6 +7,7 @@ mod check;
 mod control;
 mod launch;
 mod manual;
+mod new;
 mod replay;
 mod serve;
 
@@ -54,6 +55,8 @@ enum Command {
     Attach(attach::Command),
     /// Admit or refuse an object, offline, with the default limits
     Check(Object),
+    /// Start a protocol of your own, in a new folder
+    New(new::New),
     /// Run an XDP program over a capture
     Replay(replay::Replay),
     #[command(flatten)]
@@ -130,6 +133,7 @@ pub fn main(provider: Provider) -> ExitCode {
         Command::Attach(command) => command.run(out),
         Command::WriteManual { share } => manual::write(Cli::command(), &share),
         Command::Check(object) => check::run(&object, &provider, out),
+        Command::New(new) => new.run(out),
         Command::Replay(replay) => replay.run(&provider, out),
         Command::Control(command) => command.run(out),
         Command::Certify(command) => command.run(&provider, out),

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use nix::sys::signal::Signal;
-use weft_testbed::{Backend, Namespace, Process, binary, eventually, run};
+use weft_testbed::{Backend, Namespace, PATIENCE, Process, binary, run};
 
 use crate::measure::{Comparison, best, cores, interleave, per_cpu_second, pin};
 
@@ -42,17 +42,11 @@ impl Hosts {
 
     /// TCP's handlers start in the quick tier.
     fn await_optimised(&self) {
-        let Self::Weft(backend) = self else {
-            return;
-        };
-        let is_optimised = |tenant| {
-            let status = backend.status(tenant);
-            let mut programs = status["programs"].as_array().into_iter().flatten();
-            programs.all(|program| program["tier"] == "optimised")
-        };
-        eventually("the handlers are optimised", || {
-            is_optimised("a") && is_optimised("b")
-        });
+        if let Self::Weft(backend) = self {
+            assert!(
+                backend.await_optimised("a", PATIENCE) && backend.await_optimised("b", PATIENCE)
+            );
+        }
     }
 
     fn command(&self, host: usize, line: &str) -> Command {

@@ -67,6 +67,7 @@ impl Layer {
             is_watched: false,
             in_side: None,
             kernel_may_have_more: true,
+            is_starved: false,
             streak: 0,
         });
         self.add_descriptor(key, fd);

@@ -52,6 +52,8 @@ pub struct Node {
     pub in_side: Option<RawFd>,
     /// Its kernel socket has not been found empty since its last edge.
     pub kernel_may_have_more: bool,
+    /// A send found no page for its data. That lasts until the connection's next event.
+    pub is_starved: bool,
     /// Receives since the kernel socket last had a turn.
     pub streak: u8,
 }
@@ -185,6 +187,7 @@ impl Layer {
 
     /// Has everybody who waits for a node look at it again.
     pub fn touch(&mut self, key: usize) {
+        self.nodes[key].is_starved = false;
         for place in 0..self.nodes[key].interests.len() {
             self.enqueue(key, place);
         }

@@ -96,7 +96,8 @@ impl Layer {
     fn watch_socket(&mut self, key: usize) -> Result<()> {
         if let Body::Socket(id, socket) = self.nodes[key].body {
             socket.set_watched(self.join()?, true);
-            self.nodes[key].is_watched = true;
+            let node = &mut self.nodes[key];
+            (node.is_watched, node.is_starved) = (true, false);
             self.bring_home(id.index, socket);
         }
         Ok(())
@@ -137,7 +138,7 @@ impl Layer {
                 kernel::readiness(self.nodes[key].descriptors[0])
             }
             _ if self.has_lost_agent => BROKEN,
-            Role::Connection => self.connection_readiness(socket),
+            Role::Connection => self.connection_readiness(socket, self.nodes[key].is_starved),
             Role::Listener => match self.exchange().streams.waiting(socket.listener()) {
                 Ok(1..) => READABLE,
                 _ => self.kernel_input(key),
@@ -165,14 +166,14 @@ impl Layer {
     }
 
     #[inline(always)]
-    fn connection_readiness(&mut self, socket: &Socket) -> u32 {
+    fn connection_readiness(&mut self, socket: &Socket, is_starved: bool) -> u32 {
         let Ok(now) = self.exchange().streams.readiness(socket.connection()) else {
             return BROKEN;
         };
         let when = |holds: bool, events: u32| if holds { events } else { 0 };
         let has_error = now.error.is_some() && !socket.has_reported.load(Relaxed);
         when(now.readable, READABLE)
-            | when(now.writable, WRITABLE)
+            | when(now.writable && (now.write_closed || !is_starved), WRITABLE)
             | when(now.read_closed, READ_CLOSED)
             | when(now.read_closed && now.write_closed, HUNG_UP)
             | when(has_error, FAILED)

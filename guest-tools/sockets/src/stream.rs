@@ -165,6 +165,9 @@ impl Entered {
             if sent.is_ok() && (done == total || has_ended) {
                 return Ok(done);
             }
+            // A buffer with room, in a tenant that has no pages left, must not make a poller spin.
+            let now = self.exchange().streams.readiness(open.socket.connection());
+            self.nodes[open.handle.key].is_starved = now.is_ok_and(|now| now.writable);
             if let Err(error) = patience.wait(self, open) {
                 return partial(done, || Err(error));
             }

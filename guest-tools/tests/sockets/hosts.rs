@@ -53,6 +53,14 @@ impl Hosts {
         self.command(host, &format!("{PYTHON} -B -u"))
     }
 
+    /// Keeps `b`'s agent running, so that each client there need not start one.
+    pub fn hold_b(&self) -> Process {
+        let mut idler = Process::spawn(self.command("b", "cat"));
+        idler.type_line("ready");
+        idler.expect("ready");
+        idler
+    }
+
     /// Starts an echo server on TCP and UDP port 7 of `b`.
     pub fn echo(&self) -> Process {
         let mut command = self.python("b");

@@ -3,13 +3,12 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use weft_testbed::{Backend, Process, Vm, VmOptions, eventually, run};
 
-use crate::hosts::{Hosts, exec};
+use crate::hosts::Hosts;
 
 const REDIS: &str = "redis-server --protected-mode no --appendonly no";
 
@@ -69,6 +68,7 @@ fn redis_serves_its_benchmark_on_two_lanes_and_saves_from_a_child() {
     let folder = tempfile::tempdir().unwrap();
     let line = format!("{REDIS} --dir {}", folder.path().display());
     let mut server = start(&hosts, &line, "Ready to accept");
+    let _agent = hosts.hold_b();
     let ask = |words: &str| client(&hosts, &format!("redis-cli -h 10.0.0.1 {words}"));
     for options in ["-c 200", "-P 16 --threads 2", "-k 0"] {
         let line = format!("redis-benchmark -h 10.0.0.1 -n 4000 -t incr -q {options}");
@@ -175,6 +175,7 @@ impl Drop for Nginx {
 fn iperf3_runs_in_each_direction_and_over_udp() {
     let hosts = Hosts::weft();
     let mut server = Process::spawn(hosts.command("a", "iperf3 -s --forceflush"));
+    let _agent = hosts.hold_b();
     for options in ["-n 50M", "-n 50M -R -P 4", "-n 50M -Z", "-n 200K -u -b 10M"] {
         server.expect("Server listening");
         let report = client(&hosts, &format!("iperf3 -c 10.0.0.1 --json {options}"));
@@ -188,34 +189,26 @@ fn iperf3_runs_in_each_direction_and_over_udp() {
 
 #[test]
 fn redis_and_nginx_run_in_a_vm() {
-    let (backend, folder) = (Backend::pair("", ""), tempfile::tempdir().unwrap());
+    let (hosts, folder) = (Hosts::weft(), tempfile::tempdir().unwrap());
+    let _agent = hosts.hold_b();
     let [config, large] = ["nginx.conf", "large"].map(|name| folder.path().join(name));
     fs::write(&config, nginx_config("/").replace("nobody", "root")).unwrap();
     fs::write(&large, large_file()).unwrap();
     let programs = ["/usr/bin/redis-server", "/usr/sbin/nginx"].map(|it| Path::new(it).into());
     let mut vm = Vm::boot(&VmOptions {
-        socket: Some(backend.socket("a")),
+        socket: Some(hosts.backend().socket("a")),
         files: [programs, [config, large]].concat(),
         module: true,
         ..VmOptions::default()
     });
-    let from_b = |line: &str| -> Command {
-        let mut command = exec(&backend, "b");
-        command.args(line.split_whitespace());
-        command
-    };
 
     // Without the tun module, Weft's own sockets still work.
     vm.console
         .type_line(&format!("weft-guest exec -- /{REDIS} &"));
     vm.console.expect("load the tun module");
     vm.console.expect("Ready to accept");
-    run(&mut from_b(
-        "redis-benchmark -h 10.0.0.1 -n 2000 -t incr -q",
-    ));
-    let count = run(&mut from_b(
-        "redis-cli -h 10.0.0.1 get counter:__rand_int__",
-    ));
+    client(&hosts, "redis-benchmark -h 10.0.0.1 -n 2000 -t incr -q");
+    let count = client(&hosts, "redis-cli -h 10.0.0.1 get counter:__rand_int__");
     assert_eq!(count, "2000\n");
     assert!(
         vm.run("kill $!; wait $!; while pidof weft-agent; do sleep 0.1; done")
@@ -223,26 +216,25 @@ fn redis_and_nginx_run_in_a_vm() {
     );
     assert!(!vm.run("ip address | grep 10.0.0.1").1);
 
-    let (_, has_tun) = vm.run("echo root:x:0: >/etc/group; insmod /modules/tun.ko");
+    assert!(vm.run("echo root:x:0: >/etc/group").1);
+    assert!(vm.run("insmod /modules/tun.ko").1);
     vm.console
         .type_line("weft-guest exec -- /nginx -e stderr -c /nginx.conf &");
     vm.console.expect("start worker process ");
-    let report = run(&mut from_b(
+    let report = client(
+        &hosts,
         "wrk -t 1 -c 8 -d 1 --timeout 60 http://10.0.0.1/nginx.conf",
-    ));
+    );
     assert!(
         !report.contains("errors") && !report.contains("Non-2xx"),
         "{report}"
     );
-    let fetched = run(&mut from_b("curl -sSf http://10.0.0.1/large"));
+    let fetched = client(&hosts, "curl -sSf http://10.0.0.1/large");
     assert!(fetched.as_bytes() == large_file());
     assert_bypassed(&vm.run("cat /proc/net/snmp").0);
 
-    if !has_tun {
-        return eprintln!("SKIPPED the kernel's interface: the guest has no tun.ko");
-    }
     // A static program that `exec` did not start is reached through the kernel's interface.
     assert!(vm.run("httpd -p 8080 -h /").1);
-    let fetched = run(&mut from_b("curl -sSf http://10.0.0.1:8080/nginx.conf"));
+    let fetched = client(&hosts, "curl -sSf http://10.0.0.1:8080/nginx.conf");
     assert!(fetched.contains("worker_processes"));
 }

@@ -93,6 +93,7 @@ def connect_reports_its_progress():
         note("error", c.getsockopt(SOL_SOCKET, socket.SO_ERROR))
         attempt("second", c.connect, address)
         attempt("third", c.connect, address)
+        h.check_carrier(c)
         attempt("bind", c.bind, ("", 0))
         attempt("listen", c.listen)
         attempt("accept", c.accept)

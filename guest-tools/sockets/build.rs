@@ -1,6 +1,6 @@
 //! Leaves the socket layer needing only libc, which is all that a program is sure to have.
 //!
-//! Rust links to `libgcc_s`. The linker is shown a script of that name that leads to the static one.
+//! Rust links to `libgcc_s`. A linker script of that name leads to the static library instead.
 
 fn main() -> std::io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");

@@ -24,7 +24,7 @@ fn put(map: &mut Vec<Option<u32>>, index: usize, key: usize) {
     map[index] = Some(key as u32);
 }
 
-/// Takes up a descriptor that another process has handed over, if it is one of the tenant's sockets.
+/// Takes up a descriptor that another process has handed over, if it is a socket of the commons.
 pub fn inherit(fd: RawFd) -> Option<()> {
     let family = socket_domain(borrow(fd)).ok()?;
     [AddressFamily::INET, AddressFamily::INET6]

@@ -129,7 +129,15 @@ hooks! {
     }
 
     // libuv, for one, closes descriptors in this way.
-    fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
+    fn syscall(
+        number: c_long,
+        a: usize,
+        b: usize,
+        c: usize,
+        d: usize,
+        e: usize,
+        f: usize,
+    ) -> c_long {
         let closed = match number {
             libc::SYS_close => close_one(a as c_int)?,
             libc::SYS_close_range => close_many(a as u32, b as u32, c as c_int),

@@ -243,7 +243,13 @@ hooks! {
         Message::single(bytes, length, |message| receive_message(fd, message, 0))
     }
 
-    fn __recv_chk(fd: c_int, bytes: Pointer<u8>, length: usize, room: usize, flags: c_int) -> isize {
+    fn __recv_chk(
+        fd: c_int,
+        bytes: Pointer<u8>,
+        length: usize,
+        room: usize,
+        flags: c_int,
+    ) -> isize {
         (length <= room).then_some(())?;
         Message::single(bytes, length, |message| receive_message(fd, message, flags))
     }

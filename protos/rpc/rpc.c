@@ -196,18 +196,19 @@ WEFT_ON_RX int rpc_receive(const struct weft_ctx *ctx)
 }
 
 static __always_inline void open(const struct weft_ctx *ctx, struct transfer *transfer,
-                                 const struct rpc_entry *entry)
+                                 struct rpc_entry *entry)
 {
     __u32 token = entry->header.token, last = transfer->opened.header.token;
 
     /* After a restart an entry can come twice, and by then its buffer may be another's. */
     if (last && last - token < REPLAY_WINDOW)
         return;
+    /* The token is stored last, so that an entry whose run is cut short is taken again. */
+    entry->header.token = last;
     *transfer = (struct transfer){
         .opened = *entry,
         .pieces = (entry->header.length + RPC_PIECE - 1) / RPC_PIECE,
     };
-    transfer->opened.header.token = last;
     weft_barrier();
     transfer->state = ACTIVE;
     if (token % RPC_SLOTS < RPC_INCOMING) {

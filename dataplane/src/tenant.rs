@@ -105,17 +105,22 @@ impl Tenant {
 
     fn replace_guest(&self, next: impl Fn(usize) -> Guest) {
         for (lane, (remote, _)) in self.lanes.iter().enumerate() {
-            let (next, alarm) = (next(lane), remote.alarm.clone());
-            self.on(lane, move |state| {
+            let next = next(lane);
+            let kicks: Vec<_> = next.kicks().cloned().collect();
+            kicks.iter().for_each(|kick| _ = remote.alarm.listen(kick));
+            let old = self.on(lane, move |state| {
                 let old = state.guest.replace(next, &mut state.lane);
-                old.kicks().for_each(|kick| alarm.ignore(kick));
                 if let Some(nic) = &mut state.guest.nic {
                     nic.resume();
-                    nic.kicks().for_each(|kick| _ = alarm.listen(kick));
                     state.network.must_announce |= lane == 0 && old.nic.is_none();
                 }
                 old
             });
+            for kick in old.iter().flat_map(Guest::kicks) {
+                if !kicks.iter().any(|kept| Arc::ptr_eq(kept, kick)) {
+                    remote.alarm.ignore(kick);
+                }
+            }
         }
     }
 

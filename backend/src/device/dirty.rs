@@ -12,6 +12,7 @@ use nix::sys::eventfd::EventFd;
 use vhost::vhost_user::message::VhostUserLog;
 
 use super::bus::Watch;
+use super::memory::is_ram;
 
 const PAGE: u64 = 4096;
 /// Enough for addresses up to 32 TiB.
@@ -25,8 +26,10 @@ pub struct Log {
 impl Log {
     /// `alarm` is signalled on a bus error.
     pub fn map(place: &VhostUserLog, file: &File, alarm: &Arc<EventFd>) -> io::Result<Self> {
-        if place.mmap_size > MAX_BYTES {
-            return Err(io::Error::other("the dirty log is larger than 1 GiB"));
+        if place.mmap_size > MAX_BYTES || !is_ram(file) {
+            return Err(io::Error::other(
+                "the dirty log must be in a memfd or tmpfs, and at most 1 GiB",
+            ));
         }
         let bits = MmapOptions::new()
             .offset(place.mmap_offset)

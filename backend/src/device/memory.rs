@@ -33,7 +33,6 @@ struct Region {
     pages: Arc<GuestRegionMmap>,
     /// Where the hypervisor has it mapped, which is how it names the rings.
     hypervisor_address: u64,
-    /// Otherwise a worker could wait for a disk, or for a file system that the tenant serves.
     is_ram: bool,
     alarm: Arc<EventFd>,
 }
@@ -54,6 +53,13 @@ pub struct Arena {
     origins: Vec<[u64; 3]>,
 }
 
+/// Any other file could keep the backend waiting for a disk, or for a file system that the tenant
+/// serves.
+pub fn is_ram(file: &File) -> bool {
+    fstatfs(file)
+        .is_ok_and(|facts| [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&facts.filesystem_type()))
+}
+
 impl Region {
     fn map(
         place: &VhostUserMemoryRegion,
@@ -61,8 +67,7 @@ impl Region {
         alarm: &Arc<EventFd>,
         tenant: &Tenant,
     ) -> io::Result<Self> {
-        let is_ram = fstatfs(&file)
-            .is_ok_and(|facts| [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&facts.filesystem_type()));
+        let is_ram = is_ram(&file);
         let pages = place.mmap_region(file).map_err(io::Error::other)?;
         let pages = GuestRegionMmap::new(pages, GuestAddress(place.guest_phys_addr))
             .ok_or_else(|| io::Error::other("a memory region ends past the last address"))?;

@@ -61,9 +61,9 @@ impl Default for Guest {
 
 impl Guest {
     /// The eventfds that wake the lane's worker.
-    pub fn kicks(&self) -> impl Iterator<Item = &OwnedFd> {
+    pub fn kicks(&self) -> impl Iterator<Item = &Arc<OwnedFd>> {
         let queues = self.nic.iter().flat_map(|nic| nic.kicks());
-        self.kick.as_deref().into_iter().chain(queues)
+        self.kick.iter().chain(queues)
     }
 
     /// Puts `next` in this one's place, with every queue closed, and returns this one.

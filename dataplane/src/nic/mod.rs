@@ -98,10 +98,10 @@ impl Nic {
     }
 
     /// The eventfds that are to wake the worker.
-    pub fn kicks(&self) -> impl Iterator<Item = &OwnedFd> {
+    pub fn kicks(&self) -> impl Iterator<Item = &Arc<OwnedFd>> {
         self.transmit
             .iter()
-            .filter_map(|ring| ring.setup.kick.as_deref())
+            .filter_map(|ring| ring.setup.kick.as_ref())
     }
 
     pub fn set_host_sleeps(&self, sleeps: bool) {

@@ -11,6 +11,8 @@ use crate::{Fault, Frame, Lane, Outbox, Packet, Run, Shared, Slot};
 const BURST: usize = 64;
 /// How far ahead of a queue's oldest entry to fetch, once it is known to hold more than one.
 const PREFETCH: usize = 512;
+/// In nanoseconds: a tick of Linux's clock, at its slowest usual rate.
+const SHORT_SLEEP: u64 = 4_000_000;
 
 pub(crate) struct Burst<'b, 'a, H> {
     pub lane: &'b mut Lane<'a>,
@@ -147,6 +149,7 @@ impl<H: Fn(Event, &mut Run<'_, '_>) -> u64> Burst<'_, '_, H> {
                 break;
             }
         }
+        (self.slot.timers).tidy(self.lane.now.saturating_add(SHORT_SLEEP));
     }
 }
 

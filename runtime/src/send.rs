@@ -70,7 +70,7 @@ pub fn send(run: &mut Run<'_, '_>, send: &Send, header: Shared<'_>) -> Result<u6
         let mut frame = Frame::new(buffer, NETWORK_AT + headers + length);
         frame.set_ip(&ip);
         if let Some(transport) = frame.share().skip(NETWORK_AT + ip.size()) {
-            transport.copy_from(0, header);
+            copy_header(transport, header);
             gather(
                 transport.skip(header.len()).unwrap_or_default(),
                 payload,
@@ -96,6 +96,17 @@ fn fields_fit(send: &Send, header: usize) -> bool {
         && fits(SEND_LENGTH, send.length_at, 2)
         && fits(SEND_SEQUENCE, send.sequence_at, 4)
         && (send.last_mask == 0 || usize::from(send.last_at) < header)
+}
+
+/// The usual sizes get moves in line, since a call would cost more than the copy.
+#[inline(always)]
+fn copy_header(transport: Shared<'_>, header: Shared<'_>) -> Option<()> {
+    if !(16..=32).contains(&header.len()) {
+        return transport.copy_from(0, header);
+    }
+    let second = header.len() - 16;
+    transport.copy_from(0, header.range(0, 16)?);
+    transport.copy_from(second, header.range(second, 16)?)
 }
 
 /// Fills `target` from the two ranges, taken as one, starting `offset` bytes in.

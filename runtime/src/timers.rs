@@ -88,6 +88,19 @@ impl<'a> Timers<'a> {
         (1..=now).contains(&due).then_some(key)
     }
 
+    /// Brings the earliest timer's place up to date, if it would otherwise seem due by `horizon`.
+    /// A worker that sleeps with a short timeout has to program the clock, which is dear in a VM.
+    #[inline(always)]
+    pub fn tidy(&mut self, horizon: u64) -> Option<()> {
+        let due = self.next_due().filter(|&due| due <= horizon)?;
+        let key = self.cells().first()?.key;
+        let deadline = self.deadline(key)?.load(Relaxed);
+        if deadline == 0 || deadline > due.max(horizon) {
+            self.pop(horizon).and_then(|key| self.index(key, due));
+        }
+        Some(())
+    }
+
     /// Disarms a timer that has fired, unless its handler armed it again.
     pub fn finish(&mut self, key: u32) -> Option<()> {
         if self.cells().get(key as usize)?.place == 0 {

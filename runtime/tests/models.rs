@@ -193,3 +193,19 @@ fn timers_fire_once_when_due_and_survive_a_restart() {
         assert_eq!(timers.set(50, 1), None);
     }
 }
+
+#[test]
+fn tidying_drops_a_stale_deadline_and_keeps_a_real_one() {
+    let deadlines = [const { AtomicU64::new(0) }; 2];
+    let mut cells = [TimerCell::default(); 2];
+    let mut timers = Timers::resume(Shared::from_words(&deadlines), &mut cells);
+    for (key, due) in [(0, 10), (1, 50), (0, 500)] {
+        timers.set(key, due);
+    }
+    assert_eq!(timers.next_due(), Some(10));
+    for _ in 0..2 {
+        timers.tidy(100);
+        assert_eq!(timers.next_due(), Some(50));
+    }
+    assert_eq!([timers.pop(500), timers.pop(500)], [Some(1), Some(0)]);
+}

@@ -113,7 +113,8 @@ layout! {
         origin: u32,
         /// The most bytes to hold.
         limit: u32,
-        reserved: u32,
+        /// How far the handlers have got as its producer. The tail follows when a burst ends.
+        stored: u32,
         pages: [u16; STREAM_PAGES as usize],
     }
 

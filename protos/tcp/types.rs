@@ -131,8 +131,8 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            send_buffer: 256 << 10,
-            receive_buffer: 256 << 10,
+            send_buffer: 512 << 10,
+            receive_buffer: 512 << 10,
             keep_alive: None,
             congestion: Congestion::Cubic,
             tos: 0,

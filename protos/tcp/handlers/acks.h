@@ -160,6 +160,11 @@ static __always_inline void take_ack(const struct weft_ctx *ctx, struct tcp_conn
 
     if (before(ack, una))
         return;
+    /* A connection that only receives has nothing to learn. */
+    if (una == tcp->snd_nxt && window == tcp->snd_wnd && !tcp->timed_at) {
+        tcp->snd_wl1 = later(tcp->snd_wl1, segment->sequence);
+        return;
+    }
     if (!(features & TCP_HAS_SACK) && ack == una && una != tcp->snd_nxt && window == tcp->snd_wnd &&
         segment->length == 0 && !(segment->flags & FIN))
         tcp->duplicates++;

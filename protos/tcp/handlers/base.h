@@ -52,6 +52,8 @@ TCP_MAP(flows, BPF_MAP_TYPE_HASH, TCP_CONNECTIONS, struct tcp_flow, __u32);
 TCP_MAP(caches, BPF_MAP_TYPE_PERCPU_ARRAY, 1, __u32, struct tcp_cache);
 TCP_MAP(work, BPF_MAP_TYPE_PERCPU_ARRAY, TCP_CONNECTIONS, __u32, __u32);
 TCP_MAP(work_ends, BPF_MAP_TYPE_PERCPU_ARRAY, 1, __u32, struct work_ends);
+/* The connection of the lane's last packet, since packets come in runs. */
+TCP_MAP(latest, BPF_MAP_TYPE_PERCPU_ARRAY, 1, __u32, __u32);
 WEFT_TIMERS(TCP_CONNECTIONS);
 
 static __always_inline void *element(void *map, __u32 index)
@@ -93,7 +95,7 @@ static __always_inline __u32 later(__u32 a, __u32 b)
 /* The next number that the peer is expected to send. */
 static __always_inline __u32 rcv_nxt(const struct tcp_connection *tcp)
 {
-    return (__u32)tcp->receiving.tail + (tcp->flags & TCP_GOT_FIN);
+    return tcp->receiving.stored + (tcp->flags & TCP_GOT_FIN);
 }
 
 /* The number after the last byte that the application has written. Our FIN has this number. */

@@ -33,6 +33,7 @@ static __always_inline int take_reset(struct tcp_connection *tcp, __u32 sequence
 
     if (sequence != next)
         return sequence - next < tcp->rcv_edge - next ? challenge(tcp, now) : WEFT_DROP;
+    publish(tcp);
     if (tcp->state == TCP_SYN_RECEIVED)
         fail(tcp, TCP_REFUSED, 0);
     else
@@ -58,7 +59,7 @@ static __always_inline void note_congestion(const struct weft_ctx *ctx, struct t
 static __always_inline __u32 pool_floor(const struct tcp_common *all,
                                         const struct tcp_connection *tcp, __u32 start)
 {
-    if (start != (__u32)tcp->receiving.tail)
+    if (start != tcp->receiving.stored)
         return all->page_count / 4;
     return start == weft_read_once(tcp->receiving.head) ? 0 : all->page_count / 8;
 }
@@ -73,7 +74,7 @@ static __always_inline void take_data(struct tcp_common *all, struct tcp_connect
                                       const struct segment *segment)
 {
     struct tcp_stream *stream = &tcp->receiving;
-    __u32 tail = stream->tail, end = segment->sequence + segment->length;
+    __u32 tail = stream->stored, end = segment->sequence + segment->length;
     struct span span = {later(segment->sequence, tail), earlier(end, tcp->rcv_edge)};
     int is_next = span.start == tail;
 
@@ -92,13 +93,11 @@ static __always_inline void take_data(struct tcp_common *all, struct tcp_connect
         tcp->todo |= TCP_DO_ACK;
         span = absorb(&tcp->ahead, span, tail);
     }
+    weft_barrier();
     if (is_next)
-        tail = span.end;
+        stream->stored = span.end;
     else if (span.start != span.end)
         append_range(&tcp->ahead, span);
-    weft_barrier();
-    weft_write_once(stream->tail,
-                    tail_word(tail, tcp->ahead.count ? TCP_STREAM_PINNED : TCP_STREAM_HELD));
 }
 
 static __always_inline void take_fin(struct tcp_connection *tcp, const struct segment *segment)
@@ -111,8 +110,9 @@ static __always_inline void take_fin(struct tcp_connection *tcp, const struct se
         tcp->flags |= TCP_FIN_AHEAD;
         tcp->todo |= TCP_DO_ACK;
     }
-    if (tcp->flags & TCP_FIN_AHEAD && tcp->fin_at == (__u32)tcp->receiving.tail) {
+    if (tcp->flags & TCP_FIN_AHEAD && tcp->fin_at == tcp->receiving.stored) {
         tcp->todo |= TCP_DO_ACK | TCP_DO_EVENT;
+        publish(tcp);
         weft_barrier();
         tcp->flags |= TCP_GOT_FIN;
     }

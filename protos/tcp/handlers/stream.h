@@ -34,6 +34,18 @@ static __always_inline void pin(struct tcp_stream *stream)
     }
 }
 
+/* Shows the application what has been stored. Once a burst spares each packet an atomic operation.
+ */
+static __always_inline void publish(struct tcp_connection *tcp)
+{
+    struct tcp_stream *stream = &tcp->receiving;
+
+    if (weft_read_once(stream->tail) >> 32 == TCP_STREAM_PINNED)
+        weft_write_once(
+            stream->tail,
+            tail_word(stream->stored, tcp->ahead.count ? TCP_STREAM_PINNED : TCP_STREAM_HELD));
+}
+
 /* Copies bytes of the packet to `position` of a pinned stream, and returns how many had a page. */
 static __always_inline __u32 store(struct tcp_common *all, struct tcp_stream *stream,
                                    __u32 position, __u32 from, __u32 length, __u32 floor)

@@ -21,6 +21,19 @@ static __always_inline int is_ours(const struct weft_ctx *ctx, const struct tcp_
     return weft_read_once(tcp->state) >= TCP_SYN_RECEIVED && tcp->lane == ctx->lane;
 }
 
+/* The slow path can give a slot to another flow at any time, unless the handlers own it. */
+static __always_inline struct tcp_connection *owned_as(const struct weft_ctx *ctx, __u32 index,
+                                                       const struct tcp_flow *flow)
+{
+    struct tcp_connection *tcp = element(&connections, index);
+
+    if (!tcp || !is_ours(ctx, tcp) || tcp->remote_port != flow->remote_port ||
+        tcp->local_port != flow->local_port || !weft_same_address(&tcp->remote, &flow->remote) ||
+        !weft_same_address(&tcp->local, &flow->local))
+        return NULL;
+    return tcp;
+}
+
 /* The packet's connection, if the handlers own it. Ports are in network order. */
 static __always_inline struct tcp_connection *find(const struct weft_ctx *ctx, __u16 local_port,
                                                    __u16 remote_port, __u32 *index)
@@ -31,19 +44,23 @@ static __always_inline struct tcp_connection *find(const struct weft_ctx *ctx, _
         .local_port = weft_ntohs(local_port),
         .remote_port = weft_ntohs(remote_port),
     };
+    __u32 *last = element(&latest, 0);
+
+    if (!last)
+        return NULL;
+    *index = *last;
+
+    struct tcp_connection *tcp = owned_as(ctx, *index, &flow);
+
+    if (tcp)
+        return tcp;
+
     const __u32 *found = bpf_map_lookup_elem(&flows, &flow);
 
     if (!found)
         return NULL;
-    *index = *found;
-
-    struct tcp_connection *tcp = element(&connections, *index);
-
-    /* The slow path may have given the slot to another flow since the lookup. */
-    if (!tcp || !is_ours(ctx, tcp) || tcp->remote_port != flow.remote_port ||
-        tcp->local_port != flow.local_port || !weft_same_address(&tcp->remote, &flow.remote))
-        return NULL;
-    return tcp;
+    *last = *index = *found;
+    return owned_as(ctx, *index, &flow);
 }
 
 /* The queue's capacity is all that a flood can take. The host counts what does not fit. */
@@ -217,7 +234,7 @@ WEFT_ON_TIMER int tcp_timer(const struct weft_ctx *ctx)
 /* Ends a connection that is finished, or that its owner wants no more of. */
 static __always_inline void check_end(struct tcp_connection *tcp, __u32 requests)
 {
-    int has_unread = (__u32)tcp->receiving.tail != weft_read_once(tcp->receiving.head);
+    int has_unread = tcp->receiving.stored != weft_read_once(tcp->receiving.head);
     int is_opening = tcp->state == TCP_SYN_RECEIVED;
 
     if (tcp->flags & TCP_GOT_FIN && is_fin_acked(tcp))
@@ -251,6 +268,7 @@ static __always_inline enum outcome serve(const struct weft_ctx *ctx, struct tcp
 {
     __u32 requests = weft_read_once(tcp->requests);
 
+    publish(tcp);
     if (tcp->state != TCP_ENDING && (requests || tcp->state == TCP_SYN_RECEIVED))
         check_end(tcp, requests);
 

@@ -99,7 +99,8 @@ struct tcp_stream {
     __u32 origin;
     /* The most bytes to hold. */
     __u32 limit;
-    __u32 reserved;
+    /* How far the handlers have got as its producer. The tail follows when a burst ends. */
+    __u32 stored;
     __u16 pages[64];
 };
 

@@ -175,6 +175,7 @@ impl Machine<'_> {
         let values = [
             (field!(receiving, Stream.head), first),
             (field!(receiving, Stream.origin), first),
+            (field!(receiving, Stream.stored), first),
             (field!(block, Control.features), features),
             (
                 field!(block, Control.send_shift),

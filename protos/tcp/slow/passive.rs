@@ -8,7 +8,9 @@ use std::time::Duration;
 use super::machine::Machine;
 use super::secrets::COOKIE_PERIOD;
 use super::segment::{self, Offer, Segment};
-use crate::tcp::layout::{self, Backlog, Control, FlowKey, MAX_BACKLOG, MAX_LISTENERS, Notice};
+use crate::tcp::layout::{
+    self, Backlog, Control, FlowKey, MAX_BACKLOG, MAX_LISTENERS, Notice, Stream,
+};
 use crate::tcp::pool::Need;
 use crate::tcp::record::{Record, field};
 use crate::tcp::{Error, Listener, Options, Result};
@@ -230,11 +232,13 @@ impl Machine<'_> {
 
         let (block, pool, mut rest) = (self.block(index), self.streams.pool, ack.payload);
         let (take, length) = (|need| pool.take_shared(need), rest.len() as u32);
-        field!(block, Control.receiving).produce(&pool, length, take, |piece| {
+        let receiving = field!(block, Control.receiving);
+        receiving.produce(&pool, length, take, |piece| {
             piece.copy_from(0, rest.range(0, piece.len()).unwrap_or_default());
             rest = rest.skip(piece.len()).unwrap_or_default();
             piece.len()
         });
+        field!(receiving, Stream.stored).store(receiving.tail(), Relaxed);
         field!(block, Control.flags).store(layout::ANNOUNCED, Relaxed);
         field!(block, Control.state).store(layout::ESTABLISHED, Release);
         self.ring(index, if length > 0 { layout::DO_ACK } else { 0 });

@@ -163,7 +163,7 @@ fn a_reader_that_pauses_loses_nothing_even_if_its_window_update_is_lost() {
         sent += client.tcp.send(near, &bytes).unwrap_or(0);
         false
     });
-    assert!(sent.abs_diff(512 << 10) < 1500, "{sent} bytes are buffered");
+    assert!(sent.abs_diff(1 << 20) < 1500, "{sent} bytes are buffered");
     pair.network.link.loss = 1.0;
     let mut received = pair.server.tcp.receive(far, &mut bytes).unwrap();
     pair.pass(SOON);

@@ -106,13 +106,13 @@ for _ in range(2):
     reader.expect("listening");
     for end in ["os._exit(0)", "os.kill(os.getpid(), 9)"] {
         // More than the reader's buffer holds, so the rest is still here when the program ends.
-        let send = "c = socket.create_connection(('10.0.0.2', 9)); c.sendall(bytes(400_000))";
+        let send = "c = socket.create_connection(('10.0.0.2', 9)); c.sendall(bytes(800_000))";
         let mut writer = python(&hosts, "a", &format!("{send}; print('sent'); {end}"));
         writer.expect("sent");
         writer.look_for("\0", weft_testbed::PATIENCE);
         assert!(agent(hosts.backend(), "a").is_some());
         reader.type_line("");
-        assert_eq!(reader.expect("got"), "got 400000");
+        assert_eq!(reader.expect("got"), "got 800000");
         eventually("the agent leaves", || agent(hosts.backend(), "a").is_none());
     }
 }

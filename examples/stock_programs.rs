@@ -2,9 +2,15 @@
 
 use std::path::PathBuf;
 
+use weft_protos::{rpc, tcp, udp};
+
 fn main() -> std::io::Result<()> {
     let folder = PathBuf::from(std::env::args_os().nth(1).unwrap_or_default());
-    [("udp.o", weft_protos::udp::OBJECT)]
-        .iter()
-        .try_for_each(|(name, object)| std::fs::write(folder.join(name), object))
+    std::fs::write(folder.join("udp.o"), udp::OBJECT)?;
+    std::fs::write(folder.join("rpc.o"), rpc::OBJECT)?;
+    for connections in [1023, 8191, 32_767, 131_071] {
+        let object = tcp::object(connections).expect("the handlers come in this size");
+        std::fs::write(folder.join(format!("tcp-{connections}.o")), object)?;
+    }
+    Ok(())
 }

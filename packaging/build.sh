@@ -28,6 +28,7 @@ begin() {
     name=$1
     root=$work/$name
     put 644 "usr/include/$name" protos/sdk/*.h protos/*/*_layout.h
+    put 644 "usr/include/$name/tcp" protos/tcp/handlers/*
     mkdir -p "$root/usr/share/$name/programs"
     "$built/examples/stock_programs" "$root/usr/share/$name/programs"
     put 644 "usr/share/doc/$name" README.md
@@ -60,6 +61,9 @@ install -s -D "$built/weft" "$root/usr/bin/weft"
 "$built/weft" write-manual "$root/usr/share"
 put 644 lib/systemd/system packaging/host/weft.service packaging/host/weft@.socket
 put 644 etc/weft docs/weft.toml
+# What `weft new` makes is built against these crates.
+mkdir -p "$root/usr/share/weft/source"
+tar -c --exclude=target --exclude='.*' --mode=go-w -- * | tar -x -C "$root/usr/share/weft/source"
 install -D packaging/host/libvirt-hook "$root/etc/libvirt/hooks/qemu.d/weft"
 finish packaging/host "$root/usr/bin/weft"
 

@@ -36,11 +36,14 @@ const RESERVED: [&str; 6] = [
     "protocol",
 ];
 
+const PACKAGED_SOURCE: &str = "/usr/share/weft/source";
+
 #[derive(Args)]
 pub struct New {
     /// The folder to make. Its name is the protocol's
     folder: PathBuf,
-    /// Weft's source, for the crates that the protocol uses [default: where `weft` was built]
+    /// Weft's source, for the crates that the protocol uses [default: the package's copy, or where
+    /// `weft` was built]
     #[arg(long, value_name = "FOLDER")]
     source: Option<PathBuf>,
 }
@@ -68,7 +71,9 @@ impl New {
 
     fn source(&self) -> Result<PathBuf> {
         let built_in = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("");
-        let source = self.source.clone().unwrap_or(built_in);
+        let is_packaged = std::env::current_exe().is_ok_and(|program| program.starts_with("/usr/bin"));
+        let usual = if is_packaged { PACKAGED_SOURCE.into() } else { built_in };
+        let source = self.source.clone().unwrap_or(usual);
         ensure!(
             source.join("protos/sim/Cargo.toml").is_file(),
             "{} does not hold Weft's source: name a checkout with --source",

@@ -25,6 +25,7 @@ fn do_the_main_job(host: &mut Host<'_>, server: &str) {
     host.0.type_line(&format!("{server} &"));
     host.0.expect("echoing");
     host.expect_echo("10.0.0.2");
+    host.run("./weft-guest --socket run/process.sock exec -- grep -q /sockets- /proc/self/maps");
 }
 
 pub fn debs_install_work_and_go() -> Result<(), String> {
@@ -84,6 +85,7 @@ pub fn debs_install_work_and_go() -> Result<(), String> {
         "cc -Wall -Wextra -Werror /usr/share/doc/weft-guest/examples/echo.c -o echo $(pkg-config \
          --cflags --libs weft-guest)",
     );
+    host.run("weft new mine && grep -q /usr/share/weft/source mine/Cargo.toml");
     host.run("ln -s /usr/bin/weft /usr/bin/weft-guest .");
     do_the_main_job(
         host,

@@ -71,8 +71,13 @@ impl New {
 
     fn source(&self) -> Result<PathBuf> {
         let built_in = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("");
-        let is_packaged = std::env::current_exe().is_ok_and(|program| program.starts_with("/usr/bin"));
-        let usual = if is_packaged { PACKAGED_SOURCE.into() } else { built_in };
+        let is_packaged =
+            std::env::current_exe().is_ok_and(|program| program.starts_with("/usr/bin"));
+        let usual = if is_packaged {
+            PACKAGED_SOURCE.into()
+        } else {
+            built_in
+        };
         let source = self.source.clone().unwrap_or(usual);
         ensure!(
             source.join("protos/sim/Cargo.toml").is_file(),

@@ -9,6 +9,7 @@ for group in "$@"; do
         zlib1g-dev) ;;
     vm) packages+=(qemu-system-x86 busybox-static cpio iproute2 ethtool iputils-ping) ;;
     test) packages+=(libbpf-dev linux-libc-dev xdp-tools) ;;
+    servers) packages+=(redis-server redis-tools memcached nginx wrk iperf3 curl python3) ;;
     deploy) packages+=(systemd libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients dkms kmod
         bsdutils) ;;
     package) packages+=(dpkg-dev help2man) ;;
@@ -39,4 +40,18 @@ as_root=(env DEBIAN_FRONTEND=noninteractive)
 [ "$(id -u)" = 0 ] || as_root=(sudo "${as_root[@]}")
 echo "Installing ${missing[*]}"
 "${as_root[@]}" apt-get update -qq || echo "Some package lists are stale; carrying on" >&2
+
+# Debian starts, and enables, a server as it installs it. The tests start their own.
+services=()
+for package in "${missing[@]}"; do
+    case $package in redis-server | memcached | nginx | iperf3) services+=("$package") ;; esac
+done
+policy=/usr/sbin/policy-rc.d
+if [ ${#services[@]} -gt 0 ] && [ ! -e $policy ]; then
+    trap '"${as_root[@]}" rm -f $policy' EXIT
+    printf '#!/bin/sh\nexit 101\n' | "${as_root[@]}" install -m 755 /dev/stdin $policy
+fi
 "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+if [ ${#services[@]} -gt 0 ] && [ -d /run/systemd/system ]; then
+    "${as_root[@]}" systemctl disable --quiet "${services[@]}"
+fi

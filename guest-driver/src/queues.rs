@@ -48,7 +48,7 @@ unsafe fn ends<T>(
 
 /// Takes what handlers push with `weft_push`.
 pub struct Receiver {
-    lanes: Vec<Consumer<'static>>,
+    pub(crate) lanes: Vec<Consumer<'static>>,
     next_lane: usize,
     index: u32,
     pub(crate) memory: Arc<Buffer>,
@@ -120,7 +120,7 @@ impl Waitable for Receiver {}
 
 /// Pushes entries for a protocol's queue handler.
 pub struct Sender {
-    lanes: Vec<Producer<'static>>,
+    pub(crate) lanes: Vec<Producer<'static>>,
     /// One bit for each lane that was pushed to since the last flush.
     unflushed: u64,
     /// The lane and length of the entry that last did not fit.
@@ -172,21 +172,27 @@ impl Sender {
     /// Ends a batch. It makes a system call only if a worker sleeps.
     #[inline]
     pub fn flush(&mut self) {
+        if self.must_kick() {
+            self.memory.arena.transport.kick(EVENT_RING);
+        }
+    }
+
+    /// Ends a batch, and leaves the kick to the caller.
+    #[doc(hidden)]
+    #[inline]
+    pub fn must_kick(&mut self) -> bool {
         if self.unflushed == 0 {
-            return;
+            return false;
         }
         fence(SeqCst);
         let (arena, pushed) = (&self.memory.arena, std::mem::take(&mut self.unflushed));
         let flags = (0..self.lanes.len())
             .filter(|lane| pushed >> lane & 1 == 1)
             .filter_map(|lane| arena.bytes().word32(lane * LANE_PAGE + HOST_SLEEPS_AT));
-        if flags
+        flags
             .filter(|flag| flag.load(Relaxed) != 0 && flag.swap(0, Relaxed) != 0)
             .count()
             > 0
-        {
-            arena.transport.kick(EVENT_RING);
-        }
     }
 }
 

@@ -20,6 +20,7 @@ use weft_runtime::Shared;
 use self::module::Module;
 use self::pci::Pci;
 use crate::Result;
+use crate::sharing::Descriptors;
 use crate::virtqueue::Virtqueues;
 
 const SHARE_ADVICE: &str = "check that `weft serve` is running, and that the guest's memory is \
@@ -29,7 +30,7 @@ const SHARE_ADVICE: &str = "check that `weft serve` is running, and that the gue
 
 /// The driver's memory: the virtqueues, then the arena.
 pub struct Pages {
-    map: MmapRaw,
+    pub map: MmapRaw,
     /// Where it lies in guest-physical memory, in order. The virtqueues are the first piece.
     pub pieces: Vec<Piece>,
 }
@@ -70,6 +71,14 @@ pub trait Transport: Send + Sync {
     fn advice(&self) -> String;
     /// Returns once the device will not touch the memory again, if that matters.
     fn stop(&self);
+    /// What another process needs to use the arena and its queues.
+    fn share(&self) -> Result<Descriptors<BorrowedFd<'_>>> {
+        Err(crate::Error::Unavailable(
+            "a device that is driven from userspace cannot be shared between processes: load the \
+             weft kernel module"
+                .into(),
+        ))
+    }
 }
 
 /// Opens the guest's device by the best route that it has: the kernel module, or else sysfs.

@@ -3,7 +3,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
@@ -17,6 +17,7 @@ use weft_abi::control::{EVENT_RING, Header, MAX_REPLY, Notice, Piece};
 use weft_runtime::Shared;
 
 use super::{Channel, Pages, SHARE_ADVICE, Transport, wait};
+use crate::sharing::Descriptors;
 use crate::{Error, Result, virtqueue};
 
 /// The calls of `kernel/weft_ioctl.h`. A message is an address and a length.
@@ -110,6 +111,15 @@ impl Transport for Module {
 
     fn advice(&self) -> String {
         SHARE_ADVICE.into()
+    }
+
+    fn share(&self) -> Result<Descriptors<BorrowedFd<'_>>> {
+        let node = self.node.as_fd();
+        Ok(Descriptors {
+            memory: node,
+            kick: node,
+            call: node,
+        })
     }
 
     /// The module resets the device when the last process has let go of it.

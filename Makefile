@@ -14,7 +14,7 @@ demo: build
 	@scripts/with-namespaces.sh target/release/demo
 
 test: build
-	@scripts/install-packages.sh vm test servers deploy package
+	@scripts/install-packages.sh vm test servers deploy package tools
 	@scripts/guest-kernel.sh >/dev/null
 	@qemu-patches/build.sh >/dev/null
 	$(CARGO) test --release --locked --workspace --no-run
@@ -30,7 +30,7 @@ lint:
 
 # `make bench ONLY=name` runs one.
 bench: build
-	@scripts/install-packages.sh vm test servers
+	@scripts/install-packages.sh vm test servers peers
 	@scripts/with-namespaces.sh target/release/weft-bench $(ONLY)
 
 package: build

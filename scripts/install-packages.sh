@@ -6,13 +6,15 @@ packages=()
 for group in "$@"; do
     case $group in
     build) packages+=(build-essential pkg-config llvm-22-dev clang-22 libdpdk-dev libzstd-dev
-        zlib1g-dev) ;;
+        zlib1g-dev libxdp-dev libpcap-dev) ;;
     vm) packages+=(qemu-system-x86 busybox-static cpio iproute2 ethtool iputils-ping) ;;
     test) packages+=(libbpf-dev linux-libc-dev xdp-tools) ;;
     servers) packages+=(redis-server redis-tools memcached nginx wrk iperf3 curl python3) ;;
     deploy) packages+=(systemd libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients dkms kmod
         bsdutils) ;;
     package) packages+=(dpkg-dev help2man) ;;
+    tools) packages+=(dpdk-dev tcpdump tshark tmux graphviz prometheus linux-perf) ;;
+    peers) packages+=(dpdk-dev openvswitch-switch-dpdk) ;;
     download) packages+=(curl ca-certificates) ;;
     lint) packages+=(shellcheck clang-format-22) ;;
     qemu-build) packages+=(build-essential pkg-config dpkg-dev meson ninja-build libglib2.0-dev
@@ -44,7 +46,10 @@ echo "Installing ${missing[*]}"
 # Debian starts, and enables, a server as it installs it. The tests start their own.
 services=()
 for package in "${missing[@]}"; do
-    case $package in redis-server | memcached | nginx | iperf3) services+=("$package") ;; esac
+    case $package in
+    redis-server | memcached | nginx | iperf3 | prometheus) services+=("$package") ;;
+    openvswitch-switch-dpdk) services+=(openvswitch-switch) ;;
+    esac
 done
 policy=/usr/sbin/policy-rc.d
 if [ ${#services[@]} -gt 0 ] && [ ! -e $policy ]; then

@@ -6,6 +6,7 @@ mod linux_udp;
 mod measure;
 mod restart;
 mod rpc;
+mod servers;
 mod swap;
 mod tcp;
 mod udp;
@@ -75,6 +76,18 @@ const BENCHMARKS: &[Benchmark] = &[
         "bytes per second",
         Target::AtLeast(0.9),
         tcp::loss,
+    ),
+    benchmark(
+        "redis_vs_linux",
+        "GETs per CPU-second",
+        Target::AtLeast(2.0),
+        servers::redis,
+    ),
+    benchmark(
+        "nginx_vs_linux",
+        "requests per CPU-second",
+        Target::AtLeast(1.5),
+        servers::nginx,
     ),
     benchmark("rpc_p99_vs_tcp", "ns", Target::None, rpc::compare),
     benchmark(

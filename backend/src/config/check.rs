@@ -9,7 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use weft_abi::{MAX_ADDRESSES, MAX_LANES};
 use weft_dataplane::MAX_ARENA;
 
-use super::{Config, DeviceKind, Port, Tenant};
+use super::port::check_port;
+use super::{Config, DeviceKind, Tenant};
 
 /// The most bytes in the path of a Unix socket.
 const MAX_PATH: usize = 107;
@@ -23,7 +24,11 @@ pub fn is_name(name: &str) -> bool {
         && name.chars().all(allowed)
 }
 
-fn within<T: PartialOrd + Display>(key: &str, value: T, range: RangeInclusive<T>) -> Result<()> {
+pub fn within<T: PartialOrd + Display>(
+    key: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<()> {
     ensure!(
         range.contains(&value),
         "`{key}` is {value}: use {} to {}",
@@ -114,22 +119,6 @@ pub fn check(config: &Config) -> Result<()> {
                 );
             }
         }
-    }
-    Ok(())
-}
-
-fn check_port(port: &Port) -> Result<()> {
-    within("mtu", port.mtu, 1280..=2000)?;
-    match (&port.dpdk, &port.af_xdp) {
-        (Some(device), None) => ensure!(
-            !device.is_empty() && !device.contains(char::is_control),
-            "`dpdk` is not a device string: write, for example, \"net_af_packet0,iface=eth1\""
-        ),
-        (None, Some(interface)) => ensure!(
-            is_name(interface),
-            "`af_xdp` is not an interface's name: write, for example, \"eth1\""
-        ),
-        _ => bail!("set either `dpdk` or `af_xdp`, and not both"),
     }
     Ok(())
 }

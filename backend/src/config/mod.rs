@@ -2,6 +2,8 @@
 
 mod access;
 mod check;
+mod observe;
+mod port;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
@@ -13,6 +15,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 pub use self::access::Access;
 use self::access::{Account, Mode};
 pub use self::check::is_name;
+pub use self::observe::Observe;
+pub use self::port::Port;
 
 pub const DEFAULT_FILE: &str = "/etc/weft/weft.toml";
 pub const DEFAULT_RUNTIME_DIR: &str = "/run/weft";
@@ -32,6 +36,7 @@ pub struct Config {
     pub protection_keys: bool,
     pub dpdk_args: Vec<String>,
     pub admission: Admission,
+    pub observe: Observe,
     #[serde(rename = "port")]
     pub ports: Vec<Port>,
     #[serde(rename = "tenant")]
@@ -51,6 +56,7 @@ impl Default for Config {
             protection_keys: false,
             dpdk_args: Vec::new(),
             admission: Admission::default(),
+            observe: Observe::default(),
             ports: Vec::new(),
             tenants: Vec::new(),
         }
@@ -65,16 +71,6 @@ pub struct Admission {
     pub trusted_keys: Vec<PathBuf>,
     pub revoked_keys: Vec<PathBuf>,
     pub registry: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Port {
-    pub name: String,
-    pub dpdk: Option<String>,
-    pub af_xdp: Option<String>,
-    #[serde(default = "number::<_, { DEFAULT_MTU as u32 }>")]
-    pub mtu: u16,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -205,16 +201,6 @@ impl Config {
 
     pub fn socket_of(&self, tenant: &Tenant) -> PathBuf {
         self.runtime_dir.join(format!("{}.sock", tenant.name))
-    }
-}
-
-impl Port {
-    /// The DPDK device string. `index` is the port's place in the config.
-    pub fn device(&self, index: usize) -> String {
-        match &self.af_xdp {
-            Some(interface) => format!("net_af_xdp_weft{index},iface={interface}"),
-            None => self.dpdk.clone().unwrap_or_default(),
-        }
     }
 }
 

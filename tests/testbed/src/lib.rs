@@ -25,7 +25,7 @@ pub use tenant::{Stream, UdpTenant};
 pub use vm::{Image, Qemu, Vm, VmOptions};
 
 /// Generous, since a machine may be emulating two guests on two cores.
-pub const PATIENCE: Duration = Duration::from_secs(70);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// A path in the repository.
 pub fn source(path: &str) -> PathBuf {

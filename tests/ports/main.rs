@@ -1,0 +1,1 @@
+//! Tests of ports and networks.

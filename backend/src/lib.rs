@@ -28,6 +28,7 @@ mod doctor;
 mod endpoint;
 mod host;
 mod hypervisor;
+mod observe;
 mod operator;
 mod registry;
 mod sockets;

@@ -11,7 +11,8 @@ const PERIOD: Duration = Duration::from_secs(10);
 
 /// One tenant's voice in the log.
 pub struct Throttle {
-    name: String,
+    /// It carries the tenant's name.
+    target: String,
     /// When the period began, and the lines since.
     window: Mutex<(Instant, u32)>,
 }
@@ -19,7 +20,7 @@ pub struct Throttle {
 impl Throttle {
     pub fn new(name: &str) -> Self {
         Self {
-            name: name.to_owned(),
+            target: [weft_observe::logs::TENANT, name].concat(),
             window: Mutex::new((Instant::now(), 0)),
         }
     }
@@ -43,7 +44,12 @@ impl Throttle {
             } else {
                 ""
             };
-            log::log!(level, "{}: {line}{more}", self.name);
+            self.always(level, format_args!("{line}{more}"));
         }
+    }
+
+    /// For what a guest can neither repeat nor word.
+    pub fn always(&self, level: log::Level, message: impl Display) {
+        log::log!(target: &self.target, level, "{message}");
     }
 }

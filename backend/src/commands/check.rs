@@ -4,13 +4,14 @@ use std::io::Write;
 use std::time::Instant;
 
 use anyhow::Result;
+use weft_observe::progress;
 
 use super::Object;
 use crate::Provider;
 
 pub fn run(object: &Object, provider: &Provider, out: &mut impl Write) -> Result<()> {
     let (job, started) = (object.job()?, Instant::now());
-    let (program, unproven) = job.admit(provider)?;
+    let (program, unproven) = progress::show(|| "verifying".into(), || job.admit(provider))?;
     let summary = program.summary();
     let kind = if summary.is_function {
         "function"

@@ -14,14 +14,6 @@ use crate::values::parse;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show the ports and the tenants, with their programs and counters
-    Status {
-        #[command(flatten)]
-        backend: Backend,
-        /// Print all of it, as JSON
-        #[arg(long)]
-        json: bool,
-    },
     /// Load, replace, roll back or unload the operator's functions on a tenant
     #[command(subcommand)]
     Program(ProgramCommand),
@@ -110,12 +102,21 @@ pub enum MapCommand {
     },
 }
 
+impl Backend {
+    pub fn ask(&self, request: &Request) -> Result<Value> {
+        let ask = || operator::ask(&self.runtime_dir, request);
+        match request {
+            // `weft top` has the terminal to itself.
+            Request::Status => ask(),
+            _ => weft_observe::progress::show(|| "waiting for the backend".into(), ask),
+        }
+    }
+}
+
 impl Target {
     fn ask(self, action: Action) -> Result<Value> {
-        operator::ask(
-            &self.backend.runtime_dir,
-            &Request::Tenant(self.tenant, Box::new(action)),
-        )
+        let request = Request::Tenant(self.tenant, Box::new(action));
+        self.backend.ask(&request)
     }
 }
 
@@ -160,55 +161,9 @@ fn describe(program: &Value) -> String {
     )
 }
 
-fn print_status(status: &Value, out: &mut impl Write) -> Result<()> {
-    let counters = |item: &Value| {
-        let all = item["counters"].as_object().into_iter().flatten();
-        let shown = all
-            .filter(|(name, value)| **value != 0 || matches!(name.as_str(), "received" | "sent"));
-        shown
-            .map(|(name, value)| format!("{name} {value}"))
-            .collect::<Vec<_>>()
-            .join(", ")
-    };
-    for port in items(&status["ports"]) {
-        writeln!(out, "port {}\n  {}", text(port, "name"), counters(port))?;
-    }
-    for tenant in items(&status["tenants"]) {
-        let state = text(
-            tenant,
-            if tenant["reason"].is_null() {
-                "state"
-            } else {
-                "reason"
-            },
-        );
-        writeln!(
-            out,
-            "tenant {}: {state}\n  {}",
-            text(tenant, "name"),
-            counters(tenant)
-        )?;
-        for digest in items(&tenant["quarantined_programs"]).filter_map(Value::as_str) {
-            writeln!(
-                out,
-                "  program {digest:.16} is quarantined: a backend died while compiling it"
-            )?;
-        }
-        items(&tenant["programs"])
-            .try_for_each(|program| writeln!(out, "  {}", describe(program)))?;
-    }
-    Ok(())
-}
-
 impl Command {
     pub fn run(self, out: &mut impl Write) -> Result<()> {
         match self {
-            Self::Status { backend, json } => {
-                match operator::ask(&backend.runtime_dir, &Request::Status)? {
-                    status if json => writeln!(out, "{status:#}")?,
-                    status => print_status(&status, out)?,
-                }
-            }
             Self::Release(target) => _ = target.ask(Action::Release)?,
             Self::Program(ProgramCommand::Load {
                 at,

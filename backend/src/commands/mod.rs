@@ -1,15 +1,16 @@
 //! The command line.
 
 mod attach;
-mod capture;
 mod certify;
 mod check;
 mod control;
 mod launch;
 mod manual;
 mod new;
+mod pcap;
 mod replay;
 mod serve;
+mod status;
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -59,6 +60,10 @@ enum Command {
     New(new::New),
     /// Run an XDP program over a capture
     Replay(replay::Replay),
+    /// Show the workers, ports and tenants, with their programs, queues and drops
+    Status(status::Status),
+    /// Watch what each tenant and handler costs, and why packets are dropped
+    Top(status::Top),
     #[command(flatten)]
     Control(control::Command),
     #[command(flatten)]
@@ -135,6 +140,8 @@ pub fn main(provider: Provider) -> ExitCode {
         Command::Check(object) => check::run(&object, &provider, out),
         Command::New(new) => new.run(out),
         Command::Replay(replay) => replay.run(&provider, out),
+        Command::Status(status) => status.run(out),
+        Command::Top(top) => top.run(out),
         Command::Control(command) => command.run(out),
         Command::Certify(command) => command.run(&provider, out),
         Command::Child => child::serve(&provider),

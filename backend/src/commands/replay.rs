@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, IsTerminal, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -16,8 +19,9 @@ use weft_abi::function::Verdict;
 use weft_abi::handler::MAX_DATA;
 use weft_abi::map::MapKind;
 use weft_jit::{Image, Instance, Options};
+use weft_observe::progress;
 
-use super::{Object, capture};
+use super::{Object, pcap};
 use crate::Provider;
 use crate::values::{self, Edit, parse};
 
@@ -82,7 +86,10 @@ impl Replay {
     }
 
     pub fn run(&self, provider: &Provider, out: &mut impl Write) -> Result<()> {
-        let mut instance = self.instance(provider)?;
+        let mut instance = progress::show(
+            || "verifying and compiling".into(),
+            || self.instance(provider),
+        )?;
         let mut output = self
             .output
             .as_deref()
@@ -90,47 +97,53 @@ impl Replay {
             .transpose()?;
         let (mut out, mut verdicts, mut number, mut first) =
             (BufWriter::new(out), BTreeMap::new(), 0_u64, None);
-        capture::read(&self.capture, |time, frame| {
-            number += 1;
-            // The clock starts at one second, since programs take zero to mean "never".
-            instance.set_clock(
-                1_000_000_000_u64.saturating_add(
+        let done = AtomicU64::new(0);
+        let visit =
+            |time: Duration, frame: &[u8]| {
+                number += 1;
+                done.store(number, Relaxed);
+                // The clock starts at one second, since programs take zero to mean "never".
+                instance.set_clock(1_000_000_000_u64.saturating_add(
                     time.saturating_sub(*first.get_or_insert(time)).as_nanos() as u64,
-                ),
-            );
-            let outcome = instance.run(frame).with_context(|| {
-                format!(
-                    "packet {number} has {} bytes, and a program takes at most {MAX_DATA}: \
+                ));
+                let outcome = instance.run(frame).with_context(|| {
+                    format!(
+                        "packet {number} has {} bytes, and a program takes at most {MAX_DATA}: \
                      capture with GRO and TSO off",
-                    frame.len()
-                )
-            })?;
-            instance
-                .take_trace()
-                .lines()
-                .iter()
-                .for_each(|line| eprintln!("packet {number}: {line}"));
-            *verdicts.entry(outcome.verdict.name()).or_insert(0_u64) += 1;
-            if self.json {
-                writeln!(
-                    out,
-                    r#"{{"verdict": "{}", "packet": "{}"}}"#,
-                    outcome.verdict.name(),
-                    hex::encode(&outcome.packet)
-                )?;
-            }
-            if let Some(output) = output
-                .as_mut()
-                .filter(|_| !matches!(outcome.verdict, Verdict::Aborted | Verdict::Drop))
-            {
-                output.write_packet(&PcapPacket::new(
-                    time,
-                    outcome.packet.len() as u32,
-                    &outcome.packet,
-                ))?;
-            }
-            Ok(())
-        })?;
+                        frame.len()
+                    )
+                })?;
+                instance
+                    .take_trace()
+                    .lines()
+                    .iter()
+                    .for_each(|line| eprintln!("packet {number}: {line}"));
+                *verdicts.entry(outcome.verdict.name()).or_insert(0_u64) += 1;
+                if self.json {
+                    writeln!(
+                        out,
+                        r#"{{"verdict": "{}", "packet": "{}"}}"#,
+                        outcome.verdict.name(),
+                        hex::encode(&outcome.packet)
+                    )?;
+                }
+                if let Some(output) = output
+                    .as_mut()
+                    .filter(|_| !matches!(outcome.verdict, Verdict::Aborted | Verdict::Drop))
+                {
+                    output.write_packet(&PcapPacket::new(
+                        time,
+                        outcome.packet.len() as u32,
+                        &outcome.packet,
+                    ))?;
+                }
+                Ok(())
+            };
+        let read = || pcap::read(&self.capture, visit);
+        match self.json && std::io::stdout().is_terminal() {
+            true => read(),
+            false => progress::show(|| format!("{} packets", done.load(Relaxed)), read),
+        }?;
         output.map_or(Ok(()), |output| output.into_writer().flush())?;
         if !self.json {
             writeln!(out, "{number} packets")?;

@@ -8,15 +8,14 @@ use anyhow::{Result, bail};
 use clap::Args;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
+use weft_observe::logs;
 
 use super::ConfigFile;
 use crate::Provider;
 use crate::config::Config;
 use crate::endpoint::{self, Endpoint, Endpoints};
 use crate::host::Host;
-
-/// The libraries' own lines are off: a guest can cause them at any rate.
-const LOG: &str = "off,weft_backend=info";
+use crate::observe::metrics;
 
 #[derive(Args)]
 pub struct Serve {
@@ -65,16 +64,26 @@ impl Serve {
         if self.dry_run {
             return Ok(out.write_all(toml::to_string(&config)?.as_bytes())?);
         }
-        env_logger::Builder::from_env(env_logger::Env::new().filter_or("WEFT_LOG", LOG))
-            .format_target(false)
-            .init();
+        let format = config.observe.log_format;
+        logs::start(format);
+        let outcome = self.serve(config, provider);
+        if let (Err(error), logs::Format::Json) = (&outcome, format) {
+            log::error!("{error:#}");
+            std::process::exit(1);
+        }
+        outcome
+    }
+
+    fn serve(&self, config: Config, provider: Provider) -> Result<()> {
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         // Every thread inherits this, so the signals come to the `wait` below.
         let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
         signals.thread_block()?;
         let endpoints = self.endpoints(&config)?;
+        let metrics = metrics::Listener::open(&config.observe)?;
         let (host, sockets) = Host::start(config, provider, endpoints)?;
+        metrics.serve(&host)?;
         let config = &host.config;
         log::info!(
             "serving tenants: {}, workers: {}, sockets: {}",

@@ -261,10 +261,11 @@ impl Weft<'_> {
             } else {
                 Source::Named(&name)
             };
-            let built =
+            let built = crate::observe::with_progress(tenant, || {
                 tenant
                     .compiler
-                    .build(Asker::Guest(tenant.index), &tenant.config, source, None);
+                    .build(Asker::Guest(tenant.index), &tenant.config, source, None)
+            });
             let checked = built.and_then(|built| {
                 compiler::check_lanes(&built.0.summary, tenant.config.lanes).map(|()| built)
             });

@@ -18,6 +18,7 @@ use serde_json::Value;
 
 pub use self::maps::{Change, MapName};
 pub use self::programs::Slots;
+pub use self::status::status;
 use crate::compiler::Source;
 use crate::host::{Host, Tenant};
 
@@ -99,7 +100,7 @@ fn converse(host: &Host, mut stream: &UnixStream) -> Result<()> {
 
 fn answer(host: &Host, request: Request) -> Result<Value> {
     let Request::Tenant(name, action) = request else {
-        return Ok(status::status(host));
+        return Ok(serde_json::to_value(status(host))?);
     };
     let tenant = host
         .tenants

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use weft_abi::Counters;
 use weft_dataplane::Side;
+use weft_observe::status as shown;
 
 use crate::device::Session;
 use crate::host::{Host, Loaded, Tenant};
@@ -36,30 +37,35 @@ pub fn place(side: Side, slot: usize) -> String {
 }
 
 pub fn program(side: Side, slot: usize, loaded: &Loaded) -> Value {
+    json!(describe(side, slot, loaded))
+}
+
+fn describe(side: Side, slot: usize, loaded: &Loaded) -> shown::Program {
     let (built, summary) = (&loaded.built, &loaded.built.summary);
-    json!({
-        "place": place(side, slot),
-        "name": summary.entries[summary.main],
-        "kind": if summary.is_function { "function" } else { "protocol" },
-        "digest": hex::encode(summary.digest),
-        "proof": format!("{:?}", built.proof()).to_lowercase(),
-        "tier": if built.is_optimised() { "optimised" } else { "quick" },
-        "instructions": summary.instructions,
-        "cost": summary.cost,
-    })
+    let pick = |holds, [yes, no]: [&str; 2]| if holds { yes } else { no }.into();
+    shown::Program {
+        place: place(side, slot),
+        name: summary.entries[summary.main].clone(),
+        kind: pick(summary.is_function, ["function", "protocol"]),
+        digest: hex::encode(summary.digest),
+        proof: format!("{:?}", built.proof()).to_lowercase(),
+        tier: pick(built.is_optimised(), ["optimised", "quick"]),
+        instructions: summary.instructions,
+        cost: summary.cost,
+        handlers: Vec::new(),
+    }
 }
 
-fn counters(counters: Counters) -> Value {
-    counters
-        .iter()
-        .map(|(counter, value)| (counter.name(), value))
-        .collect()
+fn counters(counters: Counters) -> shown::Counters {
+    let named = counters.iter().map(|(it, count)| (it.name().into(), count));
+    shown::Counters(named.collect())
 }
 
-pub fn status(host: &Host) -> Value {
-    let port = |(index, port): (usize, &crate::config::Port)| {
-        let counters = counters(host.dataplane.port_counters(index));
-        json!({ "name": port.name, "counters": counters })
+pub fn status(host: &Host) -> shown::Status {
+    let port = |(index, port): (usize, &crate::config::Port)| shown::Port {
+        name: port.name.clone(),
+        counters: counters(host.dataplane.port_counters(index)),
+        ..Default::default()
     };
     let tenant = |tenant: &Tenant| {
         let (lanes, quarantine) = (tenant.lanes.counters(), tenant.quarantine());
@@ -69,19 +75,25 @@ pub fn status(host: &Host) -> Value {
             _ => "detached",
         };
         let programs = programs(tenant, &lock(&tenant.guest));
-        let describe = |(side, slot, loaded)| program(side, slot, &loaded);
-        json!({
-            "name": tenant.config.name,
-            "state": state,
-            "reason": quarantine,
-            "quarantined_programs": tenant.compiler.suspects.of(&tenant.config.name),
-            "programs": programs.into_iter().map(describe).collect::<Value>(),
-            "counters": counters(lanes.iter().copied().sum()),
-            "lanes": lanes.into_iter().map(counters).collect::<Value>(),
-        })
+        let describe = |(side, slot, loaded)| describe(side, slot, &loaded);
+        shown::Tenant {
+            name: tenant.config.name.clone(),
+            state: state.into(),
+            reason: quarantine,
+            quarantined_programs: tenant.compiler.suspects.of(&tenant.config.name),
+            programs: programs.into_iter().map(describe).collect(),
+            counters: counters(lanes.iter().copied().sum()),
+            lanes: lanes.into_iter().map(counters).collect(),
+            port: tenant.config.port.clone(),
+            weight: tenant.config.weight,
+            ..Default::default()
+        }
     };
-    json!({
-        "ports": host.config.ports.iter().enumerate().map(port).collect::<Value>(),
-        "tenants": host.tenants.iter().map(|each| tenant(each)).collect::<Value>(),
-    })
+    shown::Status {
+        version: env!("CARGO_PKG_VERSION").into(),
+        metrics: crate::observe::metrics::address().map(|address| address.to_string()),
+        ports: host.config.ports.iter().enumerate().map(port).collect(),
+        tenants: host.tenants.iter().map(|each| tenant(each)).collect(),
+        ..Default::default()
+    }
 }

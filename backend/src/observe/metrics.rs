@@ -1,0 +1,56 @@
+//! The listener for Prometheus.
+
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener};
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result};
+use weft_observe::{http, metrics};
+
+use crate::config::Observe;
+use crate::host::Host;
+use crate::operator;
+
+const DEFAULT: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 9747);
+
+static ADDRESS: OnceLock<SocketAddr> = OnceLock::new();
+
+/// Where this process serves metrics.
+pub fn address() -> Option<SocketAddr> {
+    ADDRESS.get().copied()
+}
+
+pub struct Listener(Option<TcpListener>);
+
+impl Listener {
+    /// Only an address that the operator chose has to be free.
+    pub fn open(config: &Observe) -> Result<Self> {
+        let advice = "set `metrics` in [observe] to a free address of this host, or to \"off\"";
+        let listener = match config.metrics.map(|metrics| metrics.0) {
+            Some(None) => None,
+            Some(Some(address)) => Some(
+                TcpListener::bind(address)
+                    .with_context(|| format!("cannot serve metrics at {address} ({advice})"))?,
+            ),
+            None => TcpListener::bind(DEFAULT)
+                .inspect_err(|error| log::warn!("no metrics at {DEFAULT}: {error}; {advice}"))
+                .ok(),
+        };
+        if let Some(listener) = &listener {
+            listener.set_nonblocking(true)?;
+            let _ = ADDRESS.set(listener.local_addr()?);
+        }
+        Ok(Self(listener))
+    }
+
+    pub fn serve(self, host: &Arc<Host>) -> Result<()> {
+        let (Some(listener), Some(address)) = (self.0, address()) else {
+            return Ok(());
+        };
+        log::info!("metrics are at http://{address}/metrics");
+        let host = host.clone();
+        let render = move || metrics::render(&operator::status(&host));
+        let thread = std::thread::Builder::new().name("weft-metrics".into());
+        thread.spawn(move || http::serve(&listener, render))?;
+        Ok(())
+    }
+}

@@ -1,0 +1,6 @@
+//! Feeds the operator's views, which `weft-observe` renders, and the tenant's own.
+
+pub mod metrics;
+mod uploads;
+
+pub use self::uploads::with_progress;

@@ -1,0 +1,24 @@
+//! What each reason for a drop means, and where to look next.
+
+pub fn explain(reason: &str) -> &'static str {
+    match reason {
+        "handler" => "a program chose to drop it",
+        "fault" => "a program reached outside its memory: `weft check` its object",
+        "no_fuel" => "a confined program ran too long: shorten it, or raise `max_cost`",
+        "queue_full" => "the guest reads too slowly: give it CPU, or larger queues",
+        "queue_closed" => "a handler pushed to a queue that the guest has not opened",
+        "queue_corrupt" => "the guest wrote an impossible position or length into a queue",
+        "unclaimed" => "no program claims the port",
+        "detached" => "no guest was running, or it was quarantined",
+        "quota" => "packets came faster than its turns: raise `weight`, or add `lanes`",
+        "malformed" => "a header was cut short or wrong",
+        "no_tenant" => "a frame for nobody here",
+        "forbidden" => "a source address or protocol that is not the tenant's",
+        "too_big" => "above the MTU",
+        "no_buffer" => "the pool of buffers was empty",
+        "no_route" => "the destination is not on the link: set `gateways`",
+        "no_neighbour" => "the next hop did not answer ARP or neighbour discovery",
+        "congested" => "the port, or the ring to another worker, was full",
+        _ => "",
+    }
+}

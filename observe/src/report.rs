@@ -1,0 +1,228 @@
+//! The tables of `weft status`.
+
+use std::cmp::Reverse;
+
+use crate::reasons;
+use crate::status::{Counters, Program, Queue, Status, Tenant};
+use crate::table::{Table, printable};
+use crate::units::{self, or_none};
+
+/// The whole backend.
+pub fn overview(status: &Status) -> String {
+    let metrics = status.metrics.as_ref();
+    let metrics = metrics.map(|address| format!(", metrics at http://{address}/metrics"));
+    let title = format!(
+        "weft {}, up {}{}\n",
+        status.version,
+        units::time(status.uptime_seconds),
+        metrics.unwrap_or_default()
+    );
+    [
+        title,
+        workers(status),
+        ports(status),
+        tenants(status),
+        programs(status),
+        drops(status),
+        warnings(status),
+    ]
+    .concat()
+}
+
+/// The same, and each handler, queue and lane: for a status of a few tenants.
+pub fn detail(status: &Status) -> String {
+    let lanes = status.tenants.iter().map(lanes).collect();
+    [overview(status), handlers(status), queues(status), lanes].concat()
+}
+
+/// Each tenant and port, with its counters and programs.
+fn owners(status: &Status) -> impl Iterator<Item = (String, &Counters, &[Program])> {
+    let ports = status.ports.iter();
+    let ports = ports.map(|it| (format!("port {}", it.name), &it.counters, &it.programs[..]));
+    let tenants = status.tenants.iter();
+    ports.chain(tenants.map(|it| (it.name.clone(), &it.counters, &it.programs[..])))
+}
+
+fn workers(status: &Status) -> String {
+    let mut table = Table::new(["WORKER", ">CORE", ">LANES", ">CPU", ">BUSY"]);
+    for (index, worker) in status.workers.iter().enumerate() {
+        let busy = status.seconds(worker.cycles);
+        table.add([
+            index.to_string(),
+            or_none(worker.core),
+            worker.lanes.to_string(),
+            units::time(busy),
+            units::percent(busy / status.uptime_seconds),
+        ]);
+    }
+    table.paragraph()
+}
+
+fn ports(status: &Status) -> String {
+    let mut table = Table::new(["PORT", ">RECEIVED", ">SENT", ">DROPS"]);
+    for port in &status.ports {
+        table.add([
+            port.name.clone(),
+            port.counters.get("received").to_string(),
+            port.counters.get("sent").to_string(),
+            port.counters.dropped().to_string(),
+        ]);
+    }
+    table.paragraph()
+}
+
+fn tenants(status: &Status) -> String {
+    let mut table = Table::new([
+        "TENANT",
+        "STATE",
+        "PORT",
+        "WORKERS",
+        ">WEIGHT",
+        ">RECEIVED",
+        ">SENT",
+        ">DROPS",
+        ">CYCLES",
+        ">BACKLOG",
+        ">IN-Q",
+        ">OUT-Q",
+    ]);
+    for tenant in &status.tenants {
+        let workers: Vec<_> = tenant.workers.iter().map(usize::to_string).collect();
+        let [inbound, outbound] =
+            Queue::DIRECTIONS.map(|way| units::fill(tenant.fullest_queue(way)));
+        table.add([
+            tenant.name.clone(),
+            tenant.state.clone(),
+            or_none(tenant.port.as_ref()),
+            workers.join(","),
+            tenant.weight.to_string(),
+            tenant.counters.get("received").to_string(),
+            tenant.counters.get("sent").to_string(),
+            tenant.counters.dropped().to_string(),
+            units::short(tenant.counters.get("cycles") as f64),
+            tenant.backlog.to_string(),
+            inbound,
+            outbound,
+        ]);
+    }
+    table.paragraph()
+}
+
+fn programs(status: &Status) -> String {
+    let mut table = Table::new([
+        "TENANT",
+        "PLACE",
+        "PROGRAM",
+        "KIND",
+        "DIGEST",
+        "PROOF",
+        "TIER",
+        ">SIZE",
+        ">BOUND",
+        ">CYCLES",
+        ">CYC/EVENT",
+    ]);
+    for (owner, _, programs) in owners(status) {
+        for program in programs {
+            let handlers = || program.handlers.iter();
+            let cycles = handlers().map(|handler| handler.cycles).sum();
+            table.add([
+                owner.clone(),
+                printable(&program.place),
+                printable(&program.name),
+                program.kind.clone(),
+                format!("{:.8}", program.digest),
+                program.proof.clone(),
+                program.tier.clone(),
+                program.instructions.to_string(),
+                or_none(program.cost),
+                units::short(cycles as f64),
+                units::each(cycles, handlers().map(|handler| handler.events).sum()),
+            ]);
+        }
+    }
+    table.paragraph()
+}
+
+fn drops(status: &Status) -> String {
+    let mut table = Table::new(["DROPS AT", "REASON", ">COUNT", "CAUSE"]);
+    for (owner, counters, _) in owners(status) {
+        let mut drops: Vec<_> = counters.drops().filter(|&(_, count)| count > 0).collect();
+        drops.sort_by_key(|&(_, count)| Reverse(count));
+        for (reason, count) in drops {
+            table.add([
+                owner.clone(),
+                format!("drop_{reason}"),
+                count.to_string(),
+                reasons::explain(reason).into(),
+            ]);
+        }
+    }
+    table.paragraph()
+}
+
+fn warnings(status: &Status) -> String {
+    let mut text = String::new();
+    for tenant in &status.tenants {
+        let programs = tenant.quarantined_programs.iter().map(|digest| {
+            format!("program {digest:.16} is quarantined: a backend died while compiling it")
+        });
+        for warning in tenant.reason.iter().cloned().chain(programs) {
+            text += &format!("\ntenant {}: {warning}", tenant.name);
+        }
+    }
+    if text.is_empty() { text } else { text + "\n" }
+}
+
+fn handlers(status: &Status) -> String {
+    let mut table = Table::new([
+        "PLACE",
+        "HANDLER",
+        "EVENT",
+        ">EVENTS",
+        ">CYCLES",
+        ">CYC/EVENT",
+    ]);
+    for program in owners(status).flat_map(|(_, _, programs)| programs) {
+        for handler in &program.handlers {
+            table.add([
+                printable(&program.place),
+                printable(&handler.name),
+                handler.event.clone(),
+                units::short(handler.events as f64),
+                units::short(handler.cycles as f64),
+                units::each(handler.cycles, handler.events),
+            ]);
+        }
+    }
+    table.paragraph()
+}
+
+fn queues(status: &Status) -> String {
+    let mut table = Table::new(["QUEUE", ">LANE", ">BYTES", ">CAPACITY", ">FULL"]);
+    for queue in status.tenants.iter().flat_map(|tenant| &tenant.queues) {
+        table.add([
+            format!("{} {}", queue.direction, queue.index),
+            queue.lane.to_string(),
+            queue.used.to_string(),
+            queue.capacity.to_string(),
+            units::fill(Some(queue)),
+        ]);
+    }
+    table.paragraph()
+}
+
+fn lanes(tenant: &Tenant) -> String {
+    let mut table = Table::new(["COUNTER", ">TOTAL", "BY LANE"]);
+    let drops = tenant.counters.iter();
+    let drops = drops.filter(|&(name, count)| name.starts_with("drop_") && count > 0);
+    for (name, count) in tenant.counters.work().chain(drops) {
+        let lanes = tenant.lanes.iter().map(|lane| lane.get(name).to_string());
+        table.add([
+            name.into(),
+            count.to_string(),
+            lanes.collect::<Vec<_>>().join(" "),
+        ]);
+    }
+    table.paragraph()
+}

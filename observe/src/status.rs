@@ -1,0 +1,160 @@
+//! A backend at one moment, as `weft status --json` prints it. Fields are only ever added.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub version: String,
+    pub uptime_seconds: f64,
+    /// The rate of the time-stamp counter, by which all cycles are counted.
+    pub cycles_per_second: u64,
+    /// The address that serves metrics, if one does.
+    pub metrics: Option<String>,
+    pub workers: Vec<Worker>,
+    pub ports: Vec<Port>,
+    pub tenants: Vec<Tenant>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Worker {
+    pub core: Option<usize>,
+    pub lanes: usize,
+    /// What it has charged to its lanes. Polling is not work.
+    pub cycles: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Port {
+    pub name: String,
+    pub counters: Counters,
+    pub programs: Vec<Program>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tenant {
+    pub name: String,
+    /// One of [`Tenant::STATES`].
+    pub state: String,
+    /// Why it is quarantined.
+    pub reason: Option<String>,
+    pub quarantined_programs: Vec<String>,
+    pub programs: Vec<Program>,
+    pub counters: Counters,
+    pub lanes: Vec<Counters>,
+    pub port: Option<String>,
+    pub weight: u32,
+    /// The worker of each lane.
+    pub workers: Vec<usize>,
+    /// The packets that wait for its lanes' turns.
+    pub backlog: u64,
+    pub queues: Vec<Queue>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Program {
+    pub place: String,
+    pub name: String,
+    pub kind: String,
+    pub digest: String,
+    pub proof: String,
+    pub tier: String,
+    pub instructions: u32,
+    pub cost: Option<u64>,
+    pub handlers: Vec<Handler>,
+}
+
+/// The two counts are estimated from samples, and start again when the program is replaced.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Handler {
+    pub name: String,
+    pub event: String,
+    pub events: u64,
+    pub cycles: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Queue {
+    pub lane: usize,
+    /// One of [`Queue::DIRECTIONS`].
+    pub direction: String,
+    pub index: usize,
+    /// In bytes, as is `capacity`.
+    pub used: u64,
+    /// It holds more than `used`, which is as far as the worker had time to count.
+    pub holds_more: bool,
+    pub capacity: u64,
+}
+
+/// By name.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Counters(pub BTreeMap<String, u64>);
+
+impl Status {
+    pub fn seconds(&self, cycles: u64) -> f64 {
+        cycles as f64 / self.cycles_per_second.max(1) as f64
+    }
+}
+
+impl Tenant {
+    pub const STATES: [&str; 3] = ["running", "detached", "quarantined"];
+
+    pub fn fullest_queue(&self, direction: &str) -> Option<&Queue> {
+        let queues = self.queues.iter();
+        queues
+            .filter(|queue| queue.direction == direction)
+            .max_by(|first, second| first.fill().total_cmp(&second.fill()))
+    }
+}
+
+impl Queue {
+    /// To the guest, and from it.
+    pub const DIRECTIONS: [&str; 2] = ["inbound", "outbound"];
+
+    pub fn fill(&self) -> f64 {
+        (self.used as f64 / self.capacity.max(1) as f64).min(1.0)
+    }
+}
+
+impl Counters {
+    pub fn get(&self, name: &str) -> u64 {
+        self.0.get(name).copied().unwrap_or(0)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.0.iter().map(|(name, &count)| (name.as_str(), count))
+    }
+
+    /// The counters that are not drops.
+    pub fn work(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.iter().filter(|(name, _)| !name.starts_with("drop_"))
+    }
+
+    /// By reason, which is a counter's name without its `drop_`.
+    pub fn drops(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.iter()
+            .filter_map(|(name, count)| Some((name.strip_prefix("drop_")?, count)))
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.drops().map(|(_, count)| count).sum()
+    }
+
+    pub fn since(&self, earlier: &Self) -> Self {
+        let rise = |(name, count): (&str, u64)| (name.into(), rise(earlier.get(name), count));
+        Self(self.iter().map(rise).collect())
+    }
+}
+
+/// A count that has fallen has started again from zero.
+pub(crate) fn rise(earlier: u64, later: u64) -> u64 {
+    later.checked_sub(earlier).unwrap_or(later)
+}

@@ -12,6 +12,13 @@ constants! {
     WINDOW_SHIFT = 4;
     CACHE_PAGES = 128;
     MAX_RANGES = 16;
+    /// Each stream has a page of its own, so that it can always move some data, and a short message
+    /// needs nothing from the pool. Only its last bytes exist, in place of most of the ranges.
+    /// An empty stream takes it by moving its origin, so that its tail is at `TCP_OWN_START`.
+    OWN_PAGE = 0xffff;
+    FEW_RANGES = 4;
+    OWN_BYTES = 8 * (MAX_RANGES - FEW_RANGES);
+    OWN_START = PAGE_SIZE - OWN_BYTES;
     /// The inbound queue of a connection that nobody has adopted.
     NO_QUEUE = 63;
 
@@ -102,9 +109,19 @@ constants! {
 }
 
 layout! {
+    /// Disjoint ranges of sequence numbers, newest last: each a start, with its end above it.
+    pub struct Ranges as "tcp_ranges" {
+        spans: [u64; MAX_RANGES as usize],
+        count: u32,
+        /// Where in the arena a page would start that ends with `spans`. It may wrap.
+        own_page: u32,
+    }
+
     /// One direction's bytes, in pages that are taken from the pool as they are needed.
     /// Positions are sequence numbers.
     pub struct Stream as "tcp_stream" {
+        /// Sending, what the peer has SACKed. Receiving, what has come ahead of the tail.
+        ranges: Ranges,
         /// The producer's position, with a `TCP_STREAM_*` state in the upper half.
         tail: u64,
         /// The consumer's position.
@@ -116,12 +133,6 @@ layout! {
         /// How far the handlers have got as its producer. The tail follows when a burst ends.
         stored: u32,
         pages: [u16; STREAM_PAGES as usize],
-    }
-
-    /// Disjoint ranges of sequence numbers, newest last: each a start, with its end above it.
-    pub struct Ranges as "tcp_ranges" {
-        count: u64,
-        spans: [u64; MAX_RANGES as usize],
     }
 
     /// Options that a connection takes over from its listener. Times are in milliseconds.
@@ -222,9 +233,6 @@ layout! {
         duplicates: u32,
         fin_at: u32,
         retransmissions: u32,
-        /// What the peer holds beyond `snd_una`, and what we hold beyond the receiving tail.
-        sacked: Ranges,
-        ahead: Ranges,
         /// The congestion controller's own. It starts as zeros.
         congestion: [u64; 4],
     }
@@ -265,7 +273,7 @@ layout! {
         connection_count: u32,
         listeners: u32,
         caches: u32,
-        reserved: [u32; 7],
+        reserved: [u32; 23],
         /// For each inbound queue, set if an event did not fit.
         overflowed: [u32; 64],
         /// For each inbound queue, how many connections and listeners remain to be looked over.

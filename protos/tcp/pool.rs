@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use weft_guest_driver::Shared;
 
-use super::layout::{Cache, Common, PAGE_SIZE, PAGE_STRIDE};
+use super::layout::{Cache, Common, OWN_PAGE, PAGE_SIZE, PAGE_STRIDE};
 use super::record::{Record, field};
 
 /// How much a stream needs a page. The last pages go to those that hold none, so that full
@@ -30,6 +30,12 @@ pub struct Pool<'a> {
 /// The free list's word, after a change.
 fn changed(old: u64, first: u16, length: u16) -> u64 {
     (old >> 32).wrapping_add(1) << 32 | u64::from(length) << 16 | u64::from(first)
+}
+
+/// Page 0 is no page.
+#[inline(always)]
+fn is_pooled(page: u16) -> bool {
+    page != 0 && u32::from(page) != OWN_PAGE
 }
 
 impl<'a> Pool<'a> {
@@ -75,6 +81,9 @@ impl<'a> Pool<'a> {
     }
 
     pub fn give_shared(&self, page: u16) {
+        if !is_pooled(page) {
+            return;
+        }
         let _ = self.free.fetch_update(Release, Relaxed, |old| {
             self.link(page)?.store(u32::from(old as u16), Relaxed);
             Some(changed(old, page, ((old >> 16) as u16).wrapping_add(1)))
@@ -91,14 +100,13 @@ impl<'a> Pool<'a> {
         Some(field!(cache, Cache.pages).get(last))
     }
 
-    /// Page 0 is no page.
     #[inline(always)]
     pub fn give(&self, cache: Record<'_, Cache>, page: u16) {
-        let count = field!(cache, Cache.count);
-        let held = count.load(Relaxed);
-        if page == 0 {
+        if !is_pooled(page) {
             return;
         }
+        let count = field!(cache, Cache.count);
+        let held = count.load(Relaxed);
         // Through the cache, pages that were kept back for receiving would go to sending.
         if held >= self.cache_limit || self.spare() < self.count / 4 {
             return self.give_shared(page);

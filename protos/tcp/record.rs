@@ -52,7 +52,11 @@ macro_rules! nested {
         }
     )*};
 }
-nested!(super::layout::Stream, super::layout::Settings);
+nested!(
+    super::layout::Stream,
+    super::layout::Ranges,
+    super::layout::Settings
+);
 
 impl<T: Plain, const N: usize> Field for [T; N] {
     type View<'a> = Record<'a, Self>;
@@ -84,6 +88,11 @@ impl<'a, T: Plain> Record<'a, T> {
     #[inline(always)]
     pub fn field<F: Field>(self, offset: usize, _pick: fn(&T) -> &F) -> F::View<'a> {
         F::view(self.bytes, offset).expect(IN_RANGE)
+    }
+
+    #[inline(always)]
+    pub fn bytes(self) -> Shared<'a> {
+        self.bytes
     }
 
     pub fn read(self) -> T {

@@ -1,15 +1,22 @@
 //! The guest's ends of a connection's two byte streams. `handlers/stream.h` has the other ends.
 //!
 //! The producer takes pages and the consumer gives them back, the last one too once it has read
-//! everything. So an idle stream holds none, and a short message lands in a page that is still warm.
+//! everything. So an idle stream holds none, and a message lands in a page that is still warm.
 
+use std::mem::offset_of;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use weft_guest_driver::Shared;
 
-use super::layout::{PAGE_SIZE, STREAM_EMPTY, STREAM_HELD, STREAM_PAGES, STREAM_PINNED, Stream};
+use super::layout::{
+    OWN_BYTES, OWN_PAGE, OWN_START, PAGE_SIZE, Ranges, STREAM_EMPTY, STREAM_HELD, STREAM_PAGES,
+    STREAM_PINNED, Stream,
+};
 use super::pool::{Need, Pool};
 use super::record::{Record, field};
+
+/// Where a stream's own page ends within it.
+const OWN_END: u32 = offset_of!(Stream, ranges.count) as u32;
 
 #[inline(always)]
 fn tail_word(position: u32, state: u32) -> u64 {
@@ -17,8 +24,13 @@ fn tail_word(position: u32, state: u32) -> u64 {
 }
 
 impl Stream {
-    pub(super) fn starting_at(position: u32, limit: u32) -> Self {
+    /// `place` is where it will be in the arena.
+    pub(super) fn starting_at(position: u32, limit: u32, place: u32) -> Self {
         Self {
+            ranges: Ranges {
+                own_page: (place + OWN_END).wrapping_sub(PAGE_SIZE),
+                ..Ranges::default()
+            },
             tail: tail_word(position, STREAM_EMPTY),
             head: position,
             origin: position,
@@ -28,7 +40,7 @@ impl Stream {
     }
 }
 
-impl Record<'_, Stream> {
+impl<'a> Record<'a, Stream> {
     #[inline(always)]
     pub fn head(self) -> u32 {
         field!(self, Stream.head).load(Acquire)
@@ -63,6 +75,44 @@ impl Record<'_, Stream> {
         (distance / PAGE_SIZE, distance % PAGE_SIZE)
     }
 
+    /// The next bytes from `position` on that lie in one page, up to `most`.
+    #[inline(always)]
+    fn piece(self, pool: &Pool<'a>, position: u32, most: u32) -> (Shared<'a>, u32) {
+        let (entry, offset) = self.locate(position);
+        let length = most.min(PAGE_SIZE - offset);
+        let (bytes, offset) = match field!(self, Stream.pages).get(entry) {
+            page if u32::from(page) != OWN_PAGE => (pool.bytes(page), offset),
+            _ => (self.bytes(), (OWN_END + offset).wrapping_sub(PAGE_SIZE)),
+        };
+        let piece = bytes.range(offset as usize, length as usize);
+        (piece.unwrap_or_default(), length)
+    }
+
+    /// A page for `length` bytes at `position`. Its own is for a few, or if the pool has none.
+    #[inline(always)]
+    fn find_page(
+        self,
+        position: u32,
+        length: u32,
+        take: impl FnOnce(Need) -> Option<u16>,
+    ) -> Option<u16> {
+        let held = position.wrapping_sub(self.head());
+        let ranges = field!(self, Stream.ranges);
+        let is_empty = held == 0 && field!(ranges, Ranges.count).load(Acquire) == 0;
+        let page = match held {
+            _ if is_empty && length <= OWN_BYTES => None,
+            ..=OWN_BYTES => take(Need::First),
+            _ => take(Need::Further),
+        };
+        if page.is_some() || !is_empty {
+            return page;
+        }
+        let (origin, (_, offset)) = (field!(self, Stream.origin), self.locate(position));
+        let shift = offset.wrapping_sub(OWN_START);
+        origin.store(origin.load(Relaxed).wrapping_add(shift), Release);
+        Some(OWN_PAGE as u16)
+    }
+
     /// Keeps the consumer from taking the last page, and returns the tail.
     #[inline(always)]
     fn pin(self) -> u32 {
@@ -86,7 +136,7 @@ impl Record<'_, Stream> {
     #[inline(always)]
     pub fn produce(
         self,
-        pool: &Pool<'_>,
+        pool: &Pool<'a>,
         most: u32,
         mut take: impl FnMut(Need) -> Option<u16>,
         mut fill: impl FnMut(Shared<'_>) -> usize,
@@ -95,22 +145,17 @@ impl Record<'_, Stream> {
         let (mut done, mut is_starved) = (0, false);
         while done < most {
             let position = start.wrapping_add(done);
-            let (entry, offset) = self.locate(position);
+            let (entry, _) = self.locate(position);
             if pages.get(entry) == 0 {
-                let need = match position == self.head() {
-                    true => Need::First,
-                    false => Need::Further,
-                };
-                let Some(page) = take(need) else {
+                let Some(page) = self.find_page(position, most, &mut take) else {
                     is_starved = true;
                     break;
                 };
                 pages.set(entry, page);
             }
-            let length = (most - done).min(PAGE_SIZE - offset) as usize;
-            let piece = pool.bytes(pages.get(entry)).range(offset as usize, length);
-            let filled = fill(piece.unwrap_or_default()).min(length);
-            done += filled as u32;
+            let (piece, length) = self.piece(pool, position, most - done);
+            let filled = fill(piece).min(length as usize) as u32;
+            done += filled;
             if filled < length {
                 break;
             }
@@ -122,16 +167,11 @@ impl Record<'_, Stream> {
 
     /// Shows `visit` the `length` bytes from `start` on, a piece at a time. They must be there.
     #[inline(always)]
-    pub fn show(self, pool: &Pool<'_>, start: u32, length: u32, mut visit: impl FnMut(Shared<'_>)) {
+    pub fn show(self, pool: &Pool<'a>, start: u32, length: u32, mut visit: impl FnMut(Shared<'_>)) {
         let mut done = 0;
         while done < length {
-            let (entry, offset) = self.locate(start.wrapping_add(done));
-            let step = (length - done).min(PAGE_SIZE - offset);
-            let page = pool.bytes(field!(self, Stream.pages).get(entry));
-            visit(
-                page.range(offset as usize, step as usize)
-                    .unwrap_or_default(),
-            );
+            let (piece, step) = self.piece(pool, start.wrapping_add(done), length - done);
+            visit(piece);
             done += step;
         }
     }

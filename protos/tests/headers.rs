@@ -46,8 +46,8 @@ fn the_tcp_header_matches_its_layouts() {
     let mut header = PREAMBLE.to_owned();
     define(&mut header, "TCP", tcp::CONSTANTS);
     let structures: [fn(&mut String) -> std::fmt::Result; _] = [
-        c_header::structure::<tcp::Stream>,
         c_header::structure::<tcp::Ranges>,
+        c_header::structure::<tcp::Stream>,
         c_header::structure::<tcp::Settings>,
         c_header::structure::<tcp::Control>,
         c_header::structure::<tcp::FlowKey>,

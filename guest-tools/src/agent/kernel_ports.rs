@@ -4,9 +4,11 @@
 //! leaves the ones that Weft picks for connections, and the ones that it holds after a `close`.
 
 use std::fs;
-use std::net::IpAddr;
-use std::ops::RangeInclusive;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::{Range, RangeInclusive};
 
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketType};
 use weft_abi::Address;
 
 const RESERVED: &str = "/proc/sys/net/ipv4/ip_local_reserved_ports";
@@ -50,6 +52,24 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         self.set(Vec::new());
     }
+}
+
+/// True if no TCP socket of the kernel's has the port, in any state.
+fn is_free(port: u16) -> bool {
+    let try_bind = |family, any: IpAddr| {
+        let socket = net::socket(family, SocketType::STREAM, None)?;
+        net::bind(socket, &SocketAddr::new(any, port))
+    };
+    let v6 = try_bind(AddressFamily::INET6, Ipv6Addr::UNSPECIFIED.into());
+    matches!(v6, Ok(()) | Err(Errno::AFNOSUPPORT))
+        && try_bind(AddressFamily::INET, Ipv4Addr::UNSPECIFIED.into()).is_ok()
+}
+
+/// The stretches of `ports` that the kernel is not using. They must be reserved first.
+pub fn free_runs(ports: Range<u16>) -> Vec<RangeInclusive<u16>> {
+    let free: Vec<_> = ports.filter(|&port| is_free(port)).collect();
+    let runs = free.chunk_by(|&port, &next| port + 1 == next);
+    runs.map(|run| run[0]..=run[run.len() - 1]).collect()
 }
 
 /// `/proc` shows an address as 32-bit words in the machine's order.

@@ -131,11 +131,17 @@ impl Stack {
     pub fn connect(&mut self, index: u32) -> Result<()> {
         let state = self.state(index)?;
         let (local, remote) = (SocketAddr::from(state.local), state.remote.into());
-        let (device, options) = (self.udp.device(), state.tuning.tcp());
-        let connection = self
-            .tcp
-            .connect(device, Some(local), remote, None, &options);
-        let connection = connection.map_err(errno)?;
+        let options = state.tuning.tcp();
+        let connection = loop {
+            let device = self.udp.device();
+            match self
+                .tcp
+                .connect(device, Some(local), remote, None, &options)
+            {
+                Err(tcp::Error::AddressUnavailable) if local.port() == 0 && self.take_ports() => {}
+                outcome => break outcome.map_err(errno)?,
+            }
+        };
         let ends = self.exchange.streams.addresses(connection);
         self.exchange.commons.by_connection[connection.index()].store(index, Release);
         self.assign(index, Role::Connection, connection.to_bits(), |state| {

@@ -11,7 +11,7 @@ use weft_protos::tcp::{self, SlowPath};
 use weft_protos::udp::{self, Udp};
 
 use super::interface::{self, Interface};
-use super::kernel_ports::Reservation;
+use super::kernel_ports::{self, Reservation};
 
 /// The bytes in a member's queues. TCP's hold only events, and UDP's hold the datagrams.
 const CAPACITIES: [u32; 2] = [128 << 10, 512 << 10];
@@ -19,6 +19,9 @@ const CAPACITIES: [u32; 2] = [128 << 10, 512 << 10];
 const SLOT_BYTES: usize = 1024;
 const TABLES: [usize; 4] = [1 << 17, 1 << 15, 1 << 13, 1 << 10];
 const MOST_BUFFERS: usize = 1000 << 20;
+/// Ephemeral ports are taken from the kernel so many at a time. It keeps its lowest 8,192.
+const MORE_PORTS: u16 = 1002;
+const LOWEST_PORT: u16 = 40960;
 
 /// A pair stays open when its member goes, since the host may not have emptied it yet.
 struct Pair {
@@ -38,8 +41,9 @@ pub struct Stack {
     pub free_rings: Vec<u32>,
     pairs: Vec<Pair>,
     shared_senders: [Sender; 2],
-    config: tcp::Config<'static>,
     reservation: Reservation,
+    /// The kernel picks no port from this one up.
+    first_port: u16,
     survey_at: Instant,
 }
 
@@ -99,7 +103,7 @@ impl Stack {
             free_rings: (0..MAX_RINGS as u32).rev().collect(),
             pairs: Vec::new(),
             shared_senders,
-            config,
+            first_port: *config.ephemeral_ports.start(),
             reservation: Reservation::new(),
             survey_at: Instant::now(),
         };
@@ -121,9 +125,25 @@ impl Stack {
 
     pub fn reserve_ports(&mut self) {
         let mut ports = self.tcp.claimed();
-        ports.retain(|claim| *claim != self.config.ephemeral_ports);
-        ports.push(self.config.ephemeral_ports.clone());
+        ports.retain(|claim| *claim.start() < self.first_port);
+        ports.push(self.first_port..=u16::MAX);
         self.reservation.set(ports);
+    }
+
+    /// Takes more ephemeral ports from the kernel, but for those that it is using. Returns false
+    /// once it has none to spare.
+    pub fn take_ports(&mut self) -> bool {
+        let ports = self.first_port - MORE_PORTS..self.first_port;
+        if ports.start < LOWEST_PORT {
+            return false;
+        }
+        self.first_port = ports.start;
+        self.reserve_ports();
+        for run in kernel_ports::free_runs(ports) {
+            // It fails if a connection that has been closed still holds one of them.
+            let _ = self.tcp.add_ephemeral_ports(self.udp.device(), run);
+        }
+        true
     }
 
     fn open_pair(&mut self, protocol: Protocol) -> Option<Pair> {

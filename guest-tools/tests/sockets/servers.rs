@@ -95,6 +95,23 @@ fn redis_serves_its_benchmark_on_two_lanes_and_saves_from_a_child() {
     assert!(server.stop(Signal::SIGTERM).success());
 }
 
+/// That is more than there are pages, and more than the first ephemeral ports.
+#[test]
+fn redis_serves_six_thousand_busy_connections() {
+    let hosts = Hosts::weft();
+    let many = "prlimit --nofile=7000";
+    let line = format!("{many} {REDIS} --maxclients 6500 --tcp-backlog 1000");
+    let _server = start(&hosts, &line, "Ready to accept");
+    // The requests fit a stream's own page, and the replies do not.
+    client(
+        &hosts,
+        "redis-cli -h 10.0.0.1 setrange key:__rand_int__ 999 x",
+    );
+    let line = format!("{many} redis-benchmark -h 10.0.0.1 -c 6000 -n 18000 -t get --csv");
+    assert!(client(&hosts, &line).contains("GET"));
+    assert_server_bypassed(&hosts);
+}
+
 #[test]
 fn memcached_serves_tcp_and_udp_from_several_threads() {
     let hosts = Hosts::weft();

@@ -8,6 +8,7 @@
 #include "congestion.h"
 #include "ranges.h"
 #include "segment.h"
+#include "stream.h"
 
 #define DUPLICATE_THRESHOLD 3
 #define MOST_SACK_BLOCKS 4
@@ -56,8 +57,8 @@ static __always_inline __u32 highest_sacked(struct tcp_connection *tcp, __u32 *t
     __u32 highest = tcp->snd_una;
 
     *total = 0;
-    for_each_range (place, &tcp->sacked) {
-        struct span span = span_at(&tcp->sacked, place);
+    for_each_range (place, &tcp->sending.ranges) {
+        struct span span = span_at(&tcp->sending.ranges, place);
 
         *total += span.end - span.start;
         highest = later(highest, span.end);
@@ -82,9 +83,9 @@ static __always_inline void take_sacks(const struct weft_ctx *ctx, struct tcp_co
                 span.end - una > tcp->snd_nxt - una)
                 continue;
         }
-        span = absorb(&tcp->sacked, span, una);
+        span = absorb(&tcp->sending.ranges, span, una);
         if (block > 0)
-            append_range(&tcp->sacked, span);
+            append_range(&tcp->sending.ranges, span, most_ranges(&tcp->sending));
     }
 }
 
@@ -180,7 +181,7 @@ static __always_inline void take_ack(const struct weft_ctx *ctx, struct tcp_conn
     }
     if (ack != una)
         advance(tcp, ack, is_marked, ctx->now);
-    if (segment->sack_count | tcp->sacked.count) {
+    if (segment->sack_count | tcp->sending.ranges.count) {
         take_sacks(ctx, tcp, segment);
         tcp->probe_at = 0;
     } else if (!(is_marked | tcp->duplicates | tcp->phase)) {

@@ -27,8 +27,8 @@ static __always_inline void find_hole(struct tcp_connection *tcp, struct plan *p
         from = lost = tcp->snd_una;
     plan->span = (struct span){from, lost};
     gone += lost - from;
-    for_each_range (place, &tcp->sacked) {
-        struct span sacked = span_at(&tcp->sacked, place);
+    for_each_range (place, &tcp->sending.ranges) {
+        struct span sacked = span_at(&tcp->sending.ranges, place);
         struct span counted = {later(sacked.start, from), earlier(sacked.end, lost)};
 
         gone += sacked.end - sacked.start;
@@ -78,7 +78,7 @@ static __always_inline struct plan plan_data(const struct weft_ctx *ctx, struct 
 
     if (una == last)
         return plan;
-    if (tcp->phase | tcp->sacked.count | tcp->duplicates)
+    if (tcp->phase | tcp->sending.ranges.count | tcp->duplicates)
         find_hole(tcp, &plan);
     if (plan.has_more)
         return plan;

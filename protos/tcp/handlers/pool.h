@@ -84,7 +84,7 @@ static __always_inline void give_page(struct tcp_cache *cache, __u32 page)
 {
     __u32 count = cache->count;
 
-    if (page == 0)
+    if (page == 0 || page == TCP_OWN_PAGE)
         return;
     *cached_page(cache, count) = page;
     weft_barrier();

@@ -49,12 +49,12 @@ static __always_inline struct span absorb(struct tcp_ranges *ranges, struct span
     return span;
 }
 
-/* Adds a range that touches none of the others, if there is room. */
-static __always_inline void append_range(struct tcp_ranges *ranges, struct span span)
+/* Adds a range that touches none of the others, unless there are `most` already. */
+static __always_inline void append_range(struct tcp_ranges *ranges, struct span span, __u32 most)
 {
     __u64 count = ranges->count;
 
-    if (count >= TCP_MAX_RANGES)
+    if (count >= most)
         return;
     *span_word(ranges, count) = (__u64)span.end << 32 | span.start;
     weft_barrier();

@@ -55,19 +55,26 @@ static __always_inline void note_congestion(const struct weft_ctx *ctx, struct t
         tcp->todo |= TCP_DO_ECE;
 }
 
-/* The last pages of the pool go to streams that hold nothing, and none to data that is early. */
+/*
+ * How many pages to leave to others. Early data is the first to go without. The very last are for
+ * a hole in front of early data, which cannot fall back on the stream's own page.
+ */
 static __always_inline __u32 pool_floor(const struct tcp_common *all,
                                         const struct tcp_connection *tcp, __u32 start)
 {
     if (start != tcp->receiving.stored)
         return all->page_count / 4;
-    return start == weft_read_once(tcp->receiving.head) ? 0 : all->page_count / 8;
+    if (start - weft_read_once(tcp->receiving.head) > TCP_OWN_BYTES)
+        return all->page_count / 8;
+    return tcp->receiving.ranges.count ? 0 : all->page_count / 32;
 }
 
 /* True if there is a place to remember data that starts at `start`, ahead of the tail. */
-static __always_inline int can_remember(struct tcp_ranges *ahead, __u32 start)
+static __always_inline int can_remember(struct tcp_stream *stream, __u32 start)
 {
-    return ahead->count < TCP_MAX_RANGES || span_at(ahead, TCP_MAX_RANGES - 1).end == start;
+    __u32 count = stream->ranges.count;
+
+    return count < most_ranges(stream) || span_at(&stream->ranges, count - 1).end == start;
 }
 
 static __always_inline void take_data(struct tcp_common *all, struct tcp_connection *tcp,
@@ -80,7 +87,7 @@ static __always_inline void take_data(struct tcp_common *all, struct tcp_connect
 
     if (!is_next)
         tcp->acks_owed = min(tcp->acks_owed + 1, MOST_ACKS_OWED);
-    if (!before(span.start, span.end) || !(is_next || can_remember(&tcp->ahead, span.start))) {
+    if (!before(span.start, span.end) || !(is_next || can_remember(stream, span.start))) {
         tcp->todo |= TCP_DO_ACK;
         return;
     }
@@ -89,15 +96,15 @@ static __always_inline void take_data(struct tcp_common *all, struct tcp_connect
     span.end = span.start + store(all, stream, span.start,
                                   segment->payload_at + span.start - segment->sequence,
                                   span.end - span.start, pool_floor(all, tcp, span.start));
-    if (tcp->ahead.count) {
+    if (stream->ranges.count) {
         tcp->todo |= TCP_DO_ACK;
-        span = absorb(&tcp->ahead, span, tail);
+        span = absorb(&stream->ranges, span, tail);
     }
     weft_barrier();
     if (is_next)
         stream->stored = span.end;
     else if (span.start != span.end)
-        append_range(&tcp->ahead, span);
+        append_range(&stream->ranges, span, TCP_MAX_RANGES);
 }
 
 static __always_inline void take_fin(struct tcp_connection *tcp, const struct segment *segment)

@@ -30,7 +30,7 @@ enum outcome {
 static __always_inline __u64 write_options(const struct weft_ctx *ctx, struct tcp_connection *tcp,
                                            struct packet *packet)
 {
-    __u64 count = tcp->features & TCP_HAS_SACK ? tcp->ahead.count : 0;
+    __u64 count = tcp->features & TCP_HAS_SACK ? tcp->receiving.ranges.count : 0;
     __u64 length = sizeof(packet->header);
 
     packet->timestamp[0] = packet->timestamp[1] = packet->timestamp[2] = NOPS;
@@ -45,7 +45,7 @@ static __always_inline __u64 write_options(const struct weft_ctx *ctx, struct tc
 
     /* The newest range goes first. */
     for (__u64 block = 0; block < SENT_SACK_BLOCKS; block++) {
-        struct span span = span_at(&tcp->ahead, count - 1 - block);
+        struct span span = span_at(&tcp->receiving.ranges, count - 1 - block);
 
         packet->sack[1 + 2 * block] = weft_htonl(span.start);
         packet->sack[2 + 2 * block] = weft_htonl(span.end);

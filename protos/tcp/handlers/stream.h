@@ -17,6 +17,21 @@ static __always_inline __u16 *page_entry(struct tcp_stream *stream, __u32 distan
     return &stream->pages[entry % TCP_STREAM_PAGES];
 }
 
+/* Where a page of the stream starts in the arena, or would if all of it existed. */
+static __always_inline __u32 start_of(const struct tcp_common *all, const struct tcp_stream *stream,
+                                      __u32 page)
+{
+    return page == TCP_OWN_PAGE ? stream->ranges.own_page : page_offset(all, page);
+}
+
+/* The most ranges that the stream has room for now. Its own page is only ever its first. */
+static __always_inline __u32 most_ranges(struct tcp_stream *stream)
+{
+    __u32 first = *page_entry(stream, weft_read_once(stream->head) - stream->origin);
+
+    return first == TCP_OWN_PAGE ? TCP_FEW_RANGES : TCP_MAX_RANGES;
+}
+
 /* Keeps the application from taking the last page. */
 static __always_inline void pin(struct tcp_stream *stream)
 {
@@ -34,16 +49,29 @@ static __always_inline void pin(struct tcp_stream *stream)
     }
 }
 
-/* Shows the application what has been stored. Once a burst spares each packet an atomic operation.
- */
+/* Shows the application what is stored. Once a burst spares each packet an atomic operation. */
 static __always_inline void publish(struct tcp_connection *tcp)
 {
     struct tcp_stream *stream = &tcp->receiving;
 
     if (weft_read_once(stream->tail) >> 32 == TCP_STREAM_PINNED)
-        weft_write_once(
-            stream->tail,
-            tail_word(stream->stored, tcp->ahead.count ? TCP_STREAM_PINNED : TCP_STREAM_HELD));
+        weft_write_once(stream->tail,
+                        tail_word(stream->stored, tcp->receiving.ranges.count ? TCP_STREAM_PINNED
+                                                                              : TCP_STREAM_HELD));
+}
+
+/* A page for `length` bytes at `position`, or 0. Its own is for a few, or if the pool has none. */
+static __always_inline __u32 find_page(struct tcp_common *all, struct tcp_stream *stream,
+                                       __u32 position, __u32 length, __u32 floor)
+{
+    int is_empty = position == weft_read_once(stream->head) && stream->ranges.count == 0;
+    __u32 page = is_empty && length <= TCP_OWN_BYTES ? 0 : take_page(all, floor);
+
+    if (page || !is_empty)
+        return page;
+    stream->origin += (position - stream->origin) % TCP_PAGE_SIZE - TCP_OWN_START;
+    weft_barrier();
+    return TCP_OWN_PAGE;
 }
 
 /* Copies bytes of the packet to `position` of a pinned stream, and returns how many had a page. */
@@ -55,17 +83,18 @@ static __always_inline __u32 store(struct tcp_common *all, struct tcp_stream *st
     /* A packet is smaller than a page, so it touches two at most. */
 #pragma nounroll
     for (__u64 piece = 0; piece < 2 && done < length; piece++) {
-        __u32 distance = position + done - stream->origin, offset = distance % TCP_PAGE_SIZE;
-        __u32 step = min(length - done, TCP_PAGE_SIZE - offset);
-        __u32 page = *page_entry(stream, distance);
+        __u16 *entry = page_entry(stream, position + done - stream->origin);
+        __u32 page = *entry;
 
-        if (page == 0) {
-            page = take_page(all, floor);
-            if (page == 0)
-                break;
-            *page_entry(stream, distance) = page;
-        }
-        weft_arena_store(page_offset(all, page) + offset, from + done, step);
+        if (page == 0)
+            *entry = page = find_page(all, stream, position + done, length, floor);
+        if (page == 0)
+            break;
+
+        __u32 offset = (position + done - stream->origin) % TCP_PAGE_SIZE;
+        __u32 step = min(length - done, TCP_PAGE_SIZE - offset);
+
+        weft_arena_store(start_of(all, stream, page) + offset, from + done, step);
         done += step;
     }
     return done;
@@ -82,7 +111,7 @@ static __always_inline void locate(const struct tcp_common *all, struct tcp_stre
 {
     __u32 distance = position - stream->origin, offset = distance % TCP_PAGE_SIZE;
 
-    ranges[0].offset = page_offset(all, *page_entry(stream, distance)) + offset;
+    ranges[0].offset = start_of(all, stream, *page_entry(stream, distance)) + offset;
     ranges[0].length = min(length, TCP_PAGE_SIZE - offset);
     if (length > ranges[0].length) {
         ranges[1].offset = page_offset(all, *page_entry(stream, distance + TCP_PAGE_SIZE));

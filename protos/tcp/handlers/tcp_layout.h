@@ -11,6 +11,13 @@
 #define TCP_WINDOW_SHIFT 4
 #define TCP_CACHE_PAGES 128
 #define TCP_MAX_RANGES 16
+/* Each stream has a page of its own, so that it can always move some data, and a short message */
+/* needs nothing from the pool. Only its last bytes exist, in place of most of the ranges. */
+/* An empty stream takes it by moving its origin, so that its tail is at `TCP_OWN_START`. */
+#define TCP_OWN_PAGE 65535
+#define TCP_FEW_RANGES 4
+#define TCP_OWN_BYTES 96
+#define TCP_OWN_START 16288
 /* The inbound queue of a connection that nobody has adopted. */
 #define TCP_NO_QUEUE 63
 /* A stream with no data and no page. Its table may hold one stale entry. */
@@ -88,9 +95,19 @@
 /* Set in the index of an event that is about a listener. */
 #define TCP_LISTENER 1073741824
 
+/* Disjoint ranges of sequence numbers, newest last: each a start, with its end above it. */
+struct tcp_ranges {
+    __u64 spans[16];
+    __u32 count;
+    /* Where in the arena a page would start that ends with `spans`. It may wrap. */
+    __u32 own_page;
+};
+
 /* One direction's bytes, in pages that are taken from the pool as they are needed. */
 /* Positions are sequence numbers. */
 struct tcp_stream {
+    /* Sending, what the peer has SACKed. Receiving, what has come ahead of the tail. */
+    struct tcp_ranges ranges;
     /* The producer's position, with a `TCP_STREAM_*` state in the upper half. */
     __u64 tail;
     /* The consumer's position. */
@@ -102,12 +119,6 @@ struct tcp_stream {
     /* How far the handlers have got as its producer. The tail follows when a burst ends. */
     __u32 stored;
     __u16 pages[64];
-};
-
-/* Disjoint ranges of sequence numbers, newest last: each a start, with its end above it. */
-struct tcp_ranges {
-    __u64 count;
-    __u64 spans[16];
 };
 
 /* Options that a connection takes over from its listener. Times are in milliseconds. */
@@ -203,9 +214,6 @@ struct tcp_connection {
     __u32 duplicates;
     __u32 fin_at;
     __u32 retransmissions;
-    /* What the peer holds beyond `snd_una`, and what we hold beyond the receiving tail. */
-    struct tcp_ranges sacked;
-    struct tcp_ranges ahead;
     /* The congestion controller's own. It starts as zeros. */
     __u64 congestion[4];
 };
@@ -246,7 +254,7 @@ struct tcp_common {
     __u32 connection_count;
     __u32 listeners;
     __u32 caches;
-    __u32 reserved[7];
+    __u32 reserved[23];
     /* For each inbound queue, set if an event did not fit. */
     __u32 overflowed[64];
     /* For each inbound queue, how many connections and listeners remain to be looked over. */

@@ -35,7 +35,7 @@ static __always_inline __u64 probe_delay(const struct tcp_connection *tcp)
     int is_recovering = tcp->phase >= TCP_FAST_RECOVERY;
     __u64 rtt = round_trip(tcp);
 
-    if (tcp->sacked.count && !is_recovering)
+    if (tcp->sending.ranges.count && !is_recovering)
         return rtt / 4 + LEAST_PROBE_DELAY / 4;
     if (tcp->snd_nxt - tcp->snd_una <= tcp->mss && !is_recovering)
         return 2 * rtt + PEER_ACK_DELAY;
@@ -82,7 +82,7 @@ static __always_inline __u64 set_deadlines(struct tcp_connection *tcp, __u64 now
 /* Takes everything in flight to be lost. The peer may have dropped what it SACKed, too. */
 static __always_inline void start_over(struct tcp_connection *tcp)
 {
-    tcp->sacked.count = 0;
+    tcp->sending.ranges.count = 0;
     tcp->duplicates = 0;
     tcp->lost = tcp->snd_nxt;
     tcp->todo |= TCP_DO_PROBE;

@@ -1,6 +1,7 @@
 //! The slow path's state, and the life of a connection's slot.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::mem::offset_of;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::time::Duration;
 
@@ -236,6 +237,9 @@ impl<'a> Machine<'a> {
         let index = *state.free.last().ok_or(Error::Exhausted)?;
         let (block, first) = (self.block(index), sequence.wrapping_add(1));
         let [send_limit, receive_limit] = options.limits();
+        let start = block.bytes().start().addr().get() - self.arena.start().addr().get();
+        let [sending, receiving] = [offset_of!(Control, sending), offset_of!(Control, receiving)]
+            .map(|offset| (start + offset) as u32);
         block.write(&Control {
             generation: self.handle(index).generation.wrapping_add(1).max(1),
             lane: self.lane(&key),
@@ -246,8 +250,8 @@ impl<'a> Machine<'a> {
             remote_port: key.remote_port,
             timestamp_offset: self.state.secrets.timestamp_offset(&key),
             settings: options.settings(),
-            sending: Stream::starting_at(first, send_limit),
-            receiving: Stream::starting_at(0, receive_limit),
+            sending: Stream::starting_at(first, send_limit, sending),
+            receiving: Stream::starting_at(0, receive_limit, receiving),
             snd_una: first,
             snd_nxt: first,
             limited_until: first,

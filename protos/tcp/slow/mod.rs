@@ -137,6 +137,11 @@ impl<H: Host> SlowPath<H> {
         self.state.ports.unreserve(port);
     }
 
+    /// Claims more ports for [`SlowPath::connect`] to pick from, for good.
+    pub fn add_ephemeral_ports(&mut self, host: &mut H, ports: RangeInclusive<u16>) -> Result<()> {
+        self.state.ports.widen(host, self.program, ports)
+    }
+
     /// The ports that are claimed from the device now.
     pub fn claimed(&self) -> Vec<RangeInclusive<u16>> {
         self.state.ports.claimed()

@@ -10,9 +10,11 @@ const PROTOCOL: u8 = 6;
 const ALL: RangeInclusive<u16> = 0..=u16::MAX;
 
 pub struct Ports {
-    pub ephemeral: RangeInclusive<u16>,
-    /// The range that is claimed for good, once it is.
-    block: Option<RangeInclusive<u16>>,
+    /// The ephemeral ports that it began with, and all that it picks from now.
+    ephemeral: RangeInclusive<u16>,
+    choices: Vec<u16>,
+    /// The ranges that are claimed for good.
+    blocks: Vec<RangeInclusive<u16>>,
     /// The other claimed ports, each with how many listeners and connections hold it.
     singles: BTreeMap<u16, u32>,
     /// Those that may have no holder left.
@@ -24,8 +26,9 @@ pub struct Ports {
 impl Ports {
     pub fn new(ephemeral: RangeInclusive<u16>) -> Self {
         Self {
+            choices: ephemeral.clone().collect(),
             ephemeral,
-            block: None,
+            blocks: Vec::new(),
             singles: BTreeMap::new(),
             doubtful: Vec::new(),
             reserved: BTreeMap::new(),
@@ -36,10 +39,10 @@ impl Ports {
     /// The first ephemeral port that is not reserved and `suits`. As in RFC 6056, each search goes
     /// on from the last, at an `offset` that depends on the peer.
     pub fn pick(&mut self, offset: u32, mut suits: impl FnMut(u16) -> bool) -> Result<u16> {
-        let (first, count) = (*self.ephemeral.start(), self.ephemeral.len() as u32);
+        let count = self.choices.len() as u32;
         for _ in 0..count {
             self.turn = (self.turn + 1) % count;
-            let port = first + ((offset % count + self.turn) % count) as u16;
+            let port = self.choices[((offset % count + self.turn) % count) as usize];
             if !self.reserved.contains_key(&port) && suits(port) {
                 return Ok(port);
             }
@@ -68,7 +71,25 @@ impl Ports {
         program: H::Program,
     ) -> weft_guest_driver::Result<()> {
         host.claim(program, PROTOCOL, ALL)?;
-        self.block = Some(ALL);
+        self.blocks.push(ALL);
+        Ok(())
+    }
+
+    pub fn widen<H: Host>(
+        &mut self,
+        host: &mut H,
+        program: H::Program,
+        ports: RangeInclusive<u16>,
+    ) -> Result<()> {
+        if ports.contains(&0) || self.choices.iter().any(|port| ports.contains(port)) {
+            return Err(Error::AddressInUse);
+        }
+        if !self.blocks.contains(&ALL) {
+            let claimed = host.claim(program, PROTOCOL, ports.clone());
+            claimed.map_err(|_| Error::Unclaimed)?;
+            self.blocks.push(ports.clone());
+        }
+        self.choices.extend(ports);
         Ok(())
     }
 
@@ -79,13 +100,13 @@ impl Ports {
         program: H::Program,
         port: u16,
     ) -> weft_guest_driver::Result<()> {
-        let in_block = (self.block.as_ref()).is_some_and(|block| block.contains(&port));
+        let in_block = self.blocks.iter().any(|block| block.contains(&port));
         if in_block || self.singles.contains_key(&port) {
             return Ok(());
         }
         if self.ephemeral.contains(&port) {
             host.claim(program, PROTOCOL, self.ephemeral.clone())?;
-            self.block = Some(self.ephemeral.clone());
+            self.blocks.push(self.ephemeral.clone());
         } else {
             host.claim(program, PROTOCOL, port..=port)?;
             self.singles.insert(port, 0);
@@ -118,6 +139,6 @@ impl Ports {
 
     pub fn claimed(&self) -> Vec<RangeInclusive<u16>> {
         let singles = self.singles.keys().map(|&port| port..=port);
-        singles.chain(self.block.clone()).collect()
+        singles.chain(self.blocks.iter().cloned()).collect()
     }
 }

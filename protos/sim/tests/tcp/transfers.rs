@@ -8,7 +8,7 @@ use std::time::Duration;
 use weft_protos::tcp::{Config, Options};
 use weft_sim::Link;
 
-use crate::pair::{Pair, V4, V6};
+use crate::pair::{Pair, V4, V6, pattern};
 use crate::seeds;
 
 fn rough(random: &mut fastrand::Rng) -> Link {
@@ -123,16 +123,54 @@ fn sequence_numbers_wrap() {
 
 #[test]
 fn a_pool_that_is_too_small_slows_transfers_but_stops_none() {
-    let mut config = Config::default();
-    config.buffer_bytes = 1 << 20;
     let link = Link {
         loss: 0.01,
         ..Link::default()
     };
-    let mut pair = Pair::with(1, link, 1, &config, Options::default());
+    let mut pair = cramped(1, link);
     let all: Vec<_> = (0..100).map(|_| pair.connect(V4)).collect();
     pair.exchange(&all, [200_000, 200_000]);
     pair.finish(&all);
+}
+
+/// A pool of 64 pages.
+fn cramped(seed: u64, link: Link) -> Pair {
+    let mut config = Config::default();
+    config.buffer_bytes = 1 << 20;
+    Pair::with(seed, link, 1, &config, Options::default())
+}
+
+#[test]
+fn short_messages_take_nothing_from_the_pool() {
+    let mut pair = cramped(1, Link::default());
+    let all: Vec<_> = (0..500).map(|_| pair.connect(V4)).collect();
+    assert!(pair.exchange(&all, [96, 96]) < Duration::from_millis(5));
+    pair.finish(&all);
+}
+
+#[test]
+fn a_connection_moves_while_unread_data_holds_every_page() {
+    for seed in seeds(6) {
+        let mut pair = cramped(seed, Link::default());
+        let all: Vec<_> = (0..103).map(|_| pair.connect(V4)).collect();
+        let (moving, stuck) = all.split_at(3);
+        for &(near, far) in stuck {
+            pair.client.tcp.send(near, pattern(0, 1000)).unwrap();
+            pair.server.tcp.send(far, pattern(0, 1000)).unwrap();
+        }
+        pair.pass(Duration::from_secs(1));
+        for &(near, far) in stuck {
+            let _ = pair.client.tcp.send(near, pattern(0, 1000));
+            let _ = pair.server.tcp.send(far, pattern(0, 1000));
+        }
+        pair.pass(Duration::from_secs(5));
+        for end in [&mut pair.client, &mut pair.server] {
+            assert!(end.usage(&pair.network).buffer_bytes >= 52 << 14);
+        }
+        pair.network.link.loss = 0.02 * (seed % 3) as f64;
+        pair.exchange(moving, [20_000, 5_000]);
+        pair.finish(&all);
+    }
 }
 
 #[test]

@@ -53,7 +53,7 @@ impl<'a> Streams<'a> {
         while count < most {
             // A scan is finished before another starts, so that the last in line have their turn.
             if left == 0 && overflowed.swap(0, SeqCst) != 0 {
-                left = self.capacity() as u32 + MAX_LISTENERS;
+                left = field!(self.common, Common.first_unused).load(Acquire) + MAX_LISTENERS;
             }
             let Some(next) = left.checked_sub(1) else {
                 break;

@@ -273,7 +273,9 @@ layout! {
         connection_count: u32,
         listeners: u32,
         caches: u32,
-        reserved: [u32; 23],
+        /// No connection has ever had this slot, or a later one.
+        first_unused: u32,
+        reserved: [u32; 22],
         /// For each inbound queue, set if an event did not fit.
         overflowed: [u32; 64],
         /// For each inbound queue, how many connections and listeners remain to be looked over.

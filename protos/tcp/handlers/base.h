@@ -52,8 +52,8 @@ TCP_MAP(flows, BPF_MAP_TYPE_HASH, TCP_CONNECTIONS, struct tcp_flow, __u32);
 TCP_MAP(caches, BPF_MAP_TYPE_PERCPU_ARRAY, 1, __u32, struct tcp_cache);
 TCP_MAP(work, BPF_MAP_TYPE_PERCPU_ARRAY, TCP_CONNECTIONS, __u32, __u32);
 TCP_MAP(work_ends, BPF_MAP_TYPE_PERCPU_ARRAY, 1, __u32, struct work_ends);
-/* The connection of the lane's last packet, since packets come in runs. */
-TCP_MAP(latest, BPF_MAP_TYPE_PERCPU_ARRAY, 1, __u32, __u32);
+/* The connection that a flow like this one last had. Flows that are alike share cache lines. */
+TCP_MAP(hints, BPF_MAP_TYPE_PERCPU_ARRAY, TCP_CONNECTIONS, __u32, __u32);
 WEFT_TIMERS(TCP_CONNECTIONS);
 
 static __always_inline void *element(void *map, __u32 index)

@@ -44,7 +44,8 @@ static __always_inline struct tcp_connection *find(const struct weft_ctx *ctx, _
         .local_port = weft_ntohs(local_port),
         .remote_port = weft_ntohs(remote_port),
     };
-    __u32 *last = element(&latest, 0);
+    __u32 likeness = flow.local_port + flow.remote_port + weft_ntohl(flow.remote.words[1] >> 32);
+    __u32 *last = element(&hints, likeness % TCP_CONNECTIONS);
 
     if (!last)
         return NULL;

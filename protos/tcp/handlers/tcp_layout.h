@@ -254,7 +254,9 @@ struct tcp_common {
     __u32 connection_count;
     __u32 listeners;
     __u32 caches;
-    __u32 reserved[23];
+    /* No connection has ever had this slot, or a later one. */
+    __u32 first_unused;
+    __u32 reserved[22];
     /* For each inbound queue, set if an event did not fit. */
     __u32 overflowed[64];
     /* For each inbound queue, how many connections and listeners remain to be looked over. */

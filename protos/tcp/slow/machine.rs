@@ -16,7 +16,9 @@ use super::secrets::Secrets;
 use super::segment::{Segment, Stray};
 use super::time_wait::{Remnant, TimeWait};
 use crate::host::{Host, Inbound};
-use crate::tcp::layout::{self, Command, Control, Envelope, FlowKey, Notice, Settings, Stream};
+use crate::tcp::layout::{
+    self, Command, Common, Control, Envelope, FlowKey, Notice, Settings, Stream,
+};
 use crate::tcp::record::{Record, field};
 use crate::tcp::{Connection, Error, Event, Listener, Options, Result, Streams};
 
@@ -233,6 +235,8 @@ impl<'a> Machine<'a> {
         if state.free.is_empty() && state.slots.len() < state.capacity as usize {
             state.free.push(state.slots.len() as u32);
             state.slots.push(Slot::default());
+            let first_unused = field!(self.streams.common, Common.first_unused);
+            first_unused.store(state.slots.len() as u32, Release);
         }
         let index = *state.free.last().ok_or(Error::Exhausted)?;
         let (block, first) = (self.block(index), sequence.wrapping_add(1));

@@ -237,7 +237,7 @@ impl<H: Host> SlowPath<H> {
         let senders = (0..64).filter_map(|queue| Record::<Cache>::element(streams.caches, queue));
         let cached: u32 = lanes.chain(senders).map(|cache| cache.read().count).sum();
         let pages = streams.common.read().page_count;
-        let bytes = ["connections", "flows", "work", "weft_timers"].map(|name| {
+        let bytes = ["connections", "flows", "hints", "work", "weft_timers"].map(|name| {
             let shape = host.map(self.program, name, 0).map(|map| map.shape());
             shape.map_or(0, |shape| {
                 shape.bytes() * u64::from(shape.copies(host.lanes()))

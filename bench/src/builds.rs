@@ -1,4 +1,4 @@
-//! One worker's packet rate, with UDP built or run in other ways.
+//! One worker's packet rate, with a stock protocol built or run in other ways.
 #![allow(unsafe_code)]
 
 use std::mem::offset_of;
@@ -9,14 +9,16 @@ use weft_abi::Counter;
 use weft_abi::map::MapShape;
 use weft_admission::Policy;
 use weft_backend::Provider;
+use weft_guest_driver::Device;
 use weft_jit::peers;
-use weft_runtime::{Run, Slot};
+use weft_runtime::{Run, Shared, Slot};
 use weft_testbed::{Backend, programs, run, source};
 
 use crate::measure::{Comparison, cores, interleave, pin, repeat_for};
-use crate::udp::{IN_FLIGHT, Pair, Placement};
+use crate::tcp;
+use crate::udp::{self, IN_FLIGHT, Placement};
 
-/// Tells the backend how to build: `separate`, or the path of native bitcode.
+/// Tells the backend how to build: `separate`, or the path of native IR.
 const BUILD: &str = "WEFT_BENCH_BUILD";
 
 /// This program as `weft serve`.
@@ -24,55 +26,89 @@ pub fn serve() -> ExitCode {
     let compile = |program: &_, options| match std::env::var(BUILD).unwrap_or_default().as_str() {
         "" => weft_jit::compile(program, options),
         "separate" => peers::separate(program),
-        path => peers::native(&std::fs::read(path).expect("the bitcode is there")),
+        path => peers::native(&std::fs::read(path).expect("the IR is there")),
     };
-    // SAFETY: the only tenants are the benchmark's, and they load the stock UDP.
+    // SAFETY: the only tenants are the benchmark's, and they load what the IR was built from.
     weft_backend::main(unsafe { Provider::default().with_compiler(compile) })
 }
 
-fn start(build: &str, config: &str) -> Pair {
+/// Two tenants that exchange short messages, on the worker's core.
+trait Traffic {
+    /// Where code and queues happen to lie moves the rate, so each side is started this often.
+    const STARTS: usize;
+
+    fn start(backend: Backend) -> Self;
+    fn devices(&mut self) -> [&mut Device; 2];
+    /// Returns how many round trips it made.
+    fn step(&mut self) -> u64;
+}
+
+impl Traffic for udp::Pair {
+    const STARTS: usize = 5;
+
+    fn start(backend: Backend) -> Self {
+        Self::new(backend, Placement::OneCore)
+    }
+
+    fn devices(&mut self) -> [&mut Device; 2] {
+        [self.client.udp.device(), self.server.udp.device()]
+    }
+
+    fn step(&mut self) -> u64 {
+        self.round_trips(IN_FLIGHT)
+    }
+}
+
+impl Traffic for tcp::Pair {
+    const STARTS: usize = 2;
+
+    fn start(backend: Backend) -> Self {
+        Self::new(backend, Placement::OneCore, tcp::CONNECTIONS)
+    }
+
+    fn devices(&mut self) -> [&mut Device; 2] {
+        [&mut self.client.device, &mut self.server.device]
+    }
+
+    fn step(&mut self) -> u64 {
+        self.round_trips()
+    }
+}
+
+fn serve_with(build: &str, config: &str) -> Backend {
     let build = build.to_owned();
     let launch = move || {
         let mut command = Command::new(std::env::current_exe().expect("the program has a path"));
         command.env(BUILD, &build);
         command
     };
-    Pair::new(
-        Backend::start_with(&Placement::OneCore.config(config), launch),
-        Placement::OneCore,
-    )
+    Backend::start_with(&Placement::OneCore.config(config), launch)
 }
 
-/// Datagrams sent and delivered, for each second that the worker charged to the two tenants.
-fn rate(pair: &mut Pair) -> f64 {
-    let charged = |pair: &mut Pair| {
-        let tenants = [&mut pair.client, &mut pair.server];
-        tenants
-            .map(|tenant| {
-                tenant
-                    .udp
-                    .device()
-                    .counters()
-                    .expect("the device works")
-                    .get(Counter::Cycles)
-            })
-            .iter()
-            .sum::<u64>()
-    };
+fn charged(pair: &mut impl Traffic) -> u64 {
+    let counters = pair
+        .devices()
+        .map(|it| it.counters().expect("the device works"));
+    counters.iter().map(|it| it.get(Counter::Cycles)).sum()
+}
+
+/// Messages sent and delivered, for each second that the worker charged to the two tenants.
+fn rate(pair: &mut impl Traffic) -> f64 {
     // SAFETY: every x86-64 CPU has the instruction.
     let stamp = || unsafe { std::arch::x86_64::_rdtsc() };
     let (before, started, first) = (charged(pair), Instant::now(), stamp());
-    let packets = 2 * repeat_for(Duration::from_millis(40), || pair.round_trips(IN_FLIGHT));
+    let packets = 2 * repeat_for(Duration::from_millis(40), || pair.step());
     let hertz = (stamp() - first) as f64 / started.elapsed().as_secs_f64();
     packets as f64 * hertz / (charged(pair) - before) as f64
 }
 
-/// Where code and queues happen to lie moves the rate, so each side is started several times.
-fn compare(weft: (&str, &str), peer: (&str, &str)) -> Result<Comparison, String> {
-    let [mut ours, mut theirs] =
-        [weft, peer].map(|(build, config)| [(); 5].map(|()| start(build, config)));
+/// Each side is a build and a line of the config.
+fn compare<T: Traffic>(weft: (&str, &str), peer: (&str, &str)) -> Result<Comparison, String> {
+    let [mut ours, mut theirs] = [weft, peer].map(|(build, config)| {
+        Vec::from_iter((0..T::STARTS).map(|_| T::start(serve_with(build, config))))
+    });
     pin(&cores()[..1]);
-    let (mut first, mut second) = ((0..5).cycle(), (0..5).cycle());
+    let (mut first, mut second) = ((0..T::STARTS).cycle(), (0..T::STARTS).cycle());
     Ok(interleave(
         75,
         || rate(&mut ours[first.next().unwrap_or(0)]),
@@ -81,51 +117,90 @@ fn compare(weft: (&str, &str), peer: (&str, &str)) -> Result<Comparison, String>
 }
 
 pub fn separate() -> Result<Comparison, String> {
-    compare(("", ""), ("separate", ""))
+    compare::<udp::Pair>(("", ""), ("separate", ""))
 }
 
 pub fn keys() -> Result<Comparison, String> {
     match std::fs::read_to_string("/proc/cpuinfo").is_ok_and(|cpu| cpu.contains(" ospke")) {
-        true => compare(("", "protection_keys = true"), ("", "")),
+        true => compare::<udp::Pair>(("", "protection_keys = true"), ("", "")),
         false => Err("this CPU has no protection keys".into()),
     }
 }
 
-pub fn native() -> Result<Comparison, String> {
-    let udp = weft_admission::admit(weft_protos::udp::OBJECT, &Policy::default())
-        .expect("UDP is admitted");
-    let MapShape {
-        kind,
-        key_size,
-        value_size,
-        max_entries,
-    } = udp.summary().maps[0].shape;
+/// The IR of `native.c` around `file`, which `object` was built from. `handlers` are those for a
+/// packet, a queue entry, an error, a timer and a flush.
+fn native_ir(object: &[u8], file: &str, handlers: [&str; 5]) -> String {
+    let program = weft_admission::admit(object, &Policy::default()).expect("it is admitted");
+    let maps = program.summary().maps.iter().enumerate();
+    let maps = maps.map(|(index, map)| {
+        let MapShape {
+            kind,
+            key_size,
+            value_size,
+            max_entries,
+        } = map.shape;
+        format!(
+            "MAP({},{index},{kind},{key_size},{value_size},{max_entries})",
+            map.name
+        )
+    });
     let offsets = [
         ("RUN_CONTEXT", offset_of!(Run<'_, '_>, context)),
         ("RUN_DATA", Run::DATA_AT[0]),
         ("RUN_DATA_LENGTH", Run::DATA_AT[1]),
         ("RUN_SLOT", offset_of!(Run<'_, '_>, slot)),
         ("SLOT_MAPS", offset_of!(Slot<'_>, maps)),
+        ("SLOT_MAP_SIZE", size_of::<Shared<'_>>()),
     ];
-    let bitcode = tempfile::NamedTempFile::new().expect("a temporary file");
-    let mut clang = programs::clang();
-    clang
-        .args([
-            "-O3",
-            "-march=native",
-            "-std=gnu23",
-            "-fno-strict-aliasing",
-            "-fPIC",
-            "-emit-llvm",
-            "-c",
-            "-o",
-        ])
-        .arg(bitcode.path());
-    clang.args(offsets.map(|(name, offset)| format!("-D{name}={offset}")));
-    run(clang
-        .arg(format!(
-            "-DMAP_SHAPE={kind},{key_size},{value_size},{max_entries}"
-        ))
+    let events = ["RX", "QUEUE", "ERROR", "TIMER", "FLUSH"]
+        .iter()
+        .zip(handlers);
+    let ir = run(programs::clang()
+        .args("-O3 -march=native -std=gnu23 -fno-strict-aliasing -fPIC".split(' '))
+        .args("-fno-discard-value-names -emit-llvm -S -o -".split(' '))
+        .args(offsets.map(|(name, offset)| format!("-D{name}={offset}")))
+        .args(events.map(|(event, handler)| format!("-DON_{event}={handler}")))
+        .arg(format!("-DMAPS={}", String::from_iter(maps)))
+        .arg(format!("-DSOURCE={:?}", source(file)))
         .arg(source("bench/native.c")));
-    compare(("", ""), (&bitcode.path().to_string_lossy(), ""))
+    let bind = |line: &str| match line.split_once(" = ") {
+        Some((name, call)) if call.contains("@current_run()") => {
+            format!("{name} = getelementptr i8, ptr %run, i64 0\n")
+        }
+        _ => format!("{line}\n"),
+    };
+    ir.lines().map(bind).collect()
+}
+
+fn against_native<T: Traffic>(ir: &str) -> Result<Comparison, String> {
+    let file = tempfile::NamedTempFile::new().expect("a temporary file");
+    std::fs::write(&file, ir).expect("the IR is written");
+    compare::<T>(("", ""), (&file.path().to_string_lossy(), ""))
+}
+
+pub fn native() -> Result<Comparison, String> {
+    let handlers = [
+        "udp_receive",
+        "udp_send",
+        "udp_error",
+        "weft_length",
+        "weft_length",
+    ];
+    against_native::<udp::Pair>(&native_ir(
+        weft_protos::udp::OBJECT,
+        "protos/udp/udp.c",
+        handlers,
+    ))
+}
+
+pub fn native_tcp() -> Result<Comparison, String> {
+    let object = weft_protos::tcp::object(tcp::CONNECTIONS).expect("the stock TCP holds them");
+    let handlers = [
+        "tcp_receive",
+        "tcp_command",
+        "tcp_error",
+        "tcp_timer",
+        "tcp_flush",
+    ];
+    against_native::<tcp::Pair>(&native_ir(object, "protos/tcp/handlers/tcp.c", handlers))
 }

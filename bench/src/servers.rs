@@ -3,13 +3,16 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::time::Instant;
 
 use nix::sys::signal::Signal;
 use weft_testbed::{Backend, Namespace, PATIENCE, Process, binary, run};
 
 use crate::measure::{Comparison, best, cores, interleave, per_cpu_second, pin};
 
-const GETS: u64 = 200_000;
+/// How long a run of the client should take, in seconds, and its requests before that is known.
+const RUN: f64 = 0.7;
+const FIRST_GOAL: u64 = 20_000;
 const FILE_BYTES: usize = 612;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,8 +72,8 @@ impl Hosts {
 struct Workload {
     /// Sets the server up in a folder of its own, and waits until it serves.
     start: fn(&Hosts, &Path) -> Process,
-    /// Runs the client once, and returns how many requests were answered.
-    load: fn(&Hosts) -> u64,
+    /// Runs the client once, for about so many requests, and returns how many were answered.
+    load: fn(&Hosts, u64) -> u64,
 }
 
 /// A server that is running, on hosts of its own.
@@ -80,6 +83,7 @@ struct Site {
     _idler: Process,
     hosts: Hosts,
     client_core: usize,
+    goal: u64,
     _folder: tempfile::TempDir,
 }
 
@@ -101,13 +105,17 @@ impl Site {
             _idler: idler,
             hosts,
             client_core,
+            goal: FIRST_GOAL,
             _folder: folder,
         }
     }
 
-    fn rate(&self, workload: &Workload) -> f64 {
+    fn rate(&mut self, workload: &Workload) -> f64 {
         pin(&[self.client_core]);
-        per_cpu_second(|| (workload.load)(&self.hosts))
+        let started = Instant::now();
+        let rate = per_cpu_second(|| (workload.load)(&self.hosts, self.goal));
+        self.goal = (self.goal as f64 * RUN / started.elapsed().as_secs_f64()) as u64 + 1;
+        rate
     }
 }
 
@@ -127,12 +135,12 @@ fn compare(workload: &Workload) -> Comparison {
         let chosen = best(side, placements, |rate| rate, measure);
         sites.swap_remove(chosen as usize)
     };
-    let ours = choose(
+    let mut ours = choose(
         "Weft",
         Hosts::weft as fn(_) -> _,
         &[OneCore, ClientApart, WorkerApart],
     );
-    let theirs = choose("Linux", Hosts::linux, &[OneCore, ClientApart]);
+    let mut theirs = choose("Linux", Hosts::linux, &[OneCore, ClientApart]);
     interleave(5, || ours.rate(workload), || theirs.rate(workload))
 }
 
@@ -145,11 +153,11 @@ fn start_redis(hosts: &Hosts, folder: &Path) -> Process {
     server
 }
 
-fn load_redis(hosts: &Hosts) -> u64 {
-    let line = format!("redis-benchmark -h 10.0.0.1 -t get -c 64 -n {GETS} --csv");
+fn load_redis(hosts: &Hosts, gets: u64) -> u64 {
+    let line = format!("redis-benchmark -h 10.0.0.1 -t get -c 64 -n {gets} --csv");
     let report = run(&mut hosts.command(1, &line));
     assert!(report.contains("\"GET\""), "{report}");
-    GETS
+    gets
 }
 
 /// The file is as large as nginx's welcome page. The settings are those that suit Linux best.
@@ -175,7 +183,8 @@ fn start_nginx(hosts: &Hosts, folder: &Path) -> Process {
     server
 }
 
-fn load_nginx(hosts: &Hosts) -> u64 {
+/// wrk runs for whole seconds, whatever the goal.
+fn load_nginx(hosts: &Hosts, _goal: u64) -> u64 {
     let report = run(&mut hosts.command(1, "wrk -t 1 -c 64 -d 1 http://10.0.0.1/page.html"));
     assert!(
         !report.contains("errors") && !report.contains("Non-2xx"),

@@ -3,11 +3,13 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use weft_protos::tcp::{Connection, Error, Event};
+use weft_protos::tcp::{Config, Connection, Error, Event};
 use weft_testbed::{Backend, Cable, PATIENCE, TcpTenant, Wire, kernel};
 
 use crate::linux_tcp::{self, Link, Sink};
-use crate::measure::{Comparison, best, cores, interleave, per_cpu_second, pin, repeat_for};
+use crate::measure::{
+    Comparison, best, cores, interleave, median, per_cpu_second, pin, repeat_for,
+};
 use crate::udp::Placement;
 
 pub const SIZE: usize = 64;
@@ -24,6 +26,8 @@ pub struct Pair {
     pub server: TcpTenant,
     /// The client's end and the server's.
     pub connections: Vec<(Connection, Connection)>,
+    /// The first of the connections that make the next round trips.
+    turn: usize,
     sleeps: bool,
     bytes: Vec<u8>,
     _backend: Backend,
@@ -31,34 +35,46 @@ pub struct Pair {
 
 impl Pair {
     pub fn start(placement: Placement, count: usize) -> Self {
-        let backend = Backend::start(&placement.config(""));
-        let [mut client, mut server] = ["a", "b"].map(|name| TcpTenant::new(&backend, name));
-        let listener = server.listen(80);
-        let mut connect = || {
-            let near = client.connect("10.0.0.2:80");
-            loop {
-                client.poll();
-                server.poll();
-                match server.tcp.accept(listener) {
-                    Ok(far) => return (near, far),
-                    Err(_) => std::thread::sleep(Duration::from_micros(100)),
-                }
-            }
-        };
-        let connections = (0..count).map(|_| connect()).collect();
+        Self::new(Backend::start(&placement.config("")), placement, count)
+    }
+
+    pub fn new(backend: Backend, placement: Placement, count: usize) -> Self {
+        let mut config = Config::default();
+        (config.connections, config.ephemeral_ports) = (count, 1024..=u16::MAX);
+        let arena = if count < 1024 { 16 << 20 } else { 160 << 20 };
+        let tenant = |name| TcpTenant::with(&backend, name, arena, &config);
+        let [mut client, mut server] = ["a", "b"].map(tenant);
+        let (listener, mut connections) = (server.listen(80), Vec::new());
         assert!(backend.await_optimised("a", PATIENCE));
+        while connections.len() < count {
+            let goal = count.min(connections.len() + CONNECTIONS);
+            // Handshakes on one lane end in the order in which they began.
+            let nears = (connections.len()..goal).map(|_| client.connect("10.0.0.2:80"));
+            for near in Vec::from_iter(nears) {
+                let far = loop {
+                    client.poll();
+                    server.poll();
+                    match server.tcp.accept(listener) {
+                        Ok(far) => break far,
+                        Err(_) => std::thread::sleep(Duration::from_micros(100)),
+                    }
+                };
+                connections.push((near, far));
+            }
+        }
         Self {
             client,
             server,
             connections,
+            turn: 0,
             sleeps: placement == Placement::OneCore,
             bytes: vec![1; PIECE],
             _backend: backend,
         }
     }
 
-    /// Sends a message on each connection, echoes them, and reads the echoes.
-    fn round_trips(&mut self) -> u64 {
+    /// Sends a message on each of the next 64 connections, echoes them, and reads the echoes.
+    pub fn round_trips(&mut self) -> u64 {
         let (client, server, total) = (&mut self.client, &mut self.server, SIZE * CONNECTIONS);
         let look = |tenant: &mut TcpTenant| {
             if self.sleeps {
@@ -68,7 +84,8 @@ impl Pair {
             }
         };
         let mut message = [1; SIZE];
-        for &(near, _) in &self.connections {
+        self.turn = (self.turn + CONNECTIONS) % self.connections.len();
+        for &(near, _) in &self.connections[self.turn..][..CONNECTIONS] {
             assert_eq!(client.tcp.send(near, black_box(&message)), Ok(SIZE));
         }
         client.tcp.flush();
@@ -143,6 +160,25 @@ pub fn round_trips() -> Result<Comparison, String> {
         Pair::round_trips,
         linux_tcp::round_trips,
     ))
+}
+
+/// The cost of a round trip with the most connections, against that with the fewest.
+pub fn scale() -> Result<Comparison, String> {
+    let counts = [64, 640, 6400, 64_000];
+    let [fewest, middle @ .., most] = &mut counts.map(|count| {
+        let mut pair = Pair::start(Placement::OneCore, count);
+        // Connections are not used in the order in which they lie in memory.
+        let scatter = |ends: &(Connection, _)| (ends.0.index() as u32).wrapping_mul(0x9e37_79b9);
+        pair.connections.sort_by_key(scatter);
+        pair
+    });
+    pin(&cores()[..1]);
+    let cost = |pair: &mut Pair| 1e9 / per_cpu_second(|| repeat_for(RUN, || pair.round_trips()));
+    for pair in middle {
+        let middle = median((0..3).map(|_| cost(pair)).collect());
+        println!("  {} connections: {middle:.0} ns", pair.connections.len());
+    }
+    Ok(interleave(3, || cost(most), || cost(fewest)))
 }
 
 pub fn bulk() -> Result<Comparison, String> {

@@ -64,6 +64,14 @@ counters! {
     DropNoNeighbour "drop_no_neighbour",
     /// The port, or the ring to another worker, took no more.
     DropCongested "drop_congested",
+    /// The bytes of the frames in [`Counter::Received`].
+    ReceivedBytes "received_bytes",
+    /// The bytes of the frames that left the tenant, or the port.
+    SentBytes "sent_bytes",
+    /// Times that a cap on CPU or bandwidth made the tenant wait.
+    Throttled "throttled",
+    /// A stage of a chain was dead, and fails closed.
+    DropStage "drop_stage",
 }
 
 /// One value for each [`Counter`].

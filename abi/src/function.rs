@@ -5,6 +5,11 @@ pub const MAX_TAIL_CALLS: u32 = 33;
 /// The most bytes that a packet can grow at its front, metadata included, as in Linux.
 pub const HEADROOM: usize = 216;
 
+/// [`XdpContext::ingress_ifindex`] on a tenant's ingress, or for a wire's first port.
+pub const FROM_OUTSIDE: u32 = 1;
+/// [`XdpContext::ingress_ifindex`] on a tenant's egress, or for a wire's second port.
+pub const FROM_INSIDE: u32 = 2;
+
 numbered! {
     /// The numbers are Linux's.
     Verdict: u32 {

@@ -56,6 +56,34 @@ pub struct Tenant {
 }
 
 impl Tenant {
+    /// Runs these functions, in order, on the tenant's ingress.
+    pub fn set_functions(
+        &self,
+        owner: weft_dataplane::Owner,
+        slots: &[Option<Loaded>],
+    ) -> Option<()> {
+        use weft_runtime::chain::{OUT, straight};
+        let functions = slots
+            .iter()
+            .flatten()
+            .filter(|loaded| loaded.built.summary.is_function);
+        let mut nodes: Vec<_> = (1..)
+            .zip(functions)
+            .map(|(next, loaded)| weft_dataplane::Node {
+                code: loaded.built.code.clone(),
+                maps: loaded.maps.clone(),
+                hops: straight(next),
+                joint: None,
+            })
+            .collect();
+        nodes
+            .last_mut()
+            .into_iter()
+            .for_each(|last| last.hops = straight(OUT));
+        self.lanes
+            .set_chains(owner, self.lanes.prepare_chains([&nodes, &[]])?);
+        Some(())
+    }
     /// Why the guest's programs are stopped, if they are.
     pub fn quarantine(&self) -> Option<String> {
         let counters: weft_abi::Counters = self
@@ -88,13 +116,19 @@ fn settings(config: &Config, keys: Option<&Keys>) -> Settings {
         mtu: port.mtu,
     };
     let tenant = |(index, tenant): (usize, &config::Tenant)| TenantSettings {
+        id: index,
+        wire: None,
+        extra_addresses: Vec::new(),
         port: config.port_of(tenant),
         mac: tenant.mac_address().unwrap_or_default(),
         mtu: config.mtu_of(tenant),
         addresses: tenant.addresses.clone(),
         gateways: tenant.gateways.clone(),
         lanes: tenant.lanes,
-        weight: tenant.weight,
+        share: weft_dataplane::Share {
+            weight: tenant.weight,
+            ..Default::default()
+        },
         fuel: tenant.max_cost,
         max_faults: tenant.max_faults,
         rights: keys.map(|keys| keys.rights(index)),
@@ -104,6 +138,7 @@ fn settings(config: &Config, keys: Option<&Keys>) -> Settings {
             .map(|worker| config.cores.get(worker).copied())
             .collect(),
         spin: Duration::from_micros(config.spin_us.into()),
+        takes_turns: false,
         dpdk_arguments: config.dpdk_args.clone(),
         ports: config.ports.iter().enumerate().map(port).collect(),
         tenants: config.tenants.iter().enumerate().map(tenant).collect(),
@@ -155,7 +190,7 @@ impl Host {
             index,
             config: tenant.clone(),
             mtu: config.mtu_of(tenant),
-            lanes: dataplane.tenants()[index].clone(),
+            lanes: dataplane.tenant(index).expect("it was in the settings"),
             window: windows[index].clone(),
             keys: keys.clone(),
             compiler: compiler.clone(),

@@ -1,64 +1,134 @@
-//! Moves frames for one worker: in from its ports, and on to lanes, ports and other workers.
+//! Moves frames for one worker: to its lanes, and to and from the other workers.
 
 use std::sync::Arc;
 
-use rtrb::{Consumer, Producer, PushError};
-use weft_abi::{Counter, Plain};
-use weft_runtime::wire::Ethernet;
+use rtrb::{Consumer, Producer, PushError, RingBuffer};
+use weft_abi::Counter;
+use weft_runtime::chain::Next;
 use weft_runtime::{Frame, Outbox};
 
-use crate::discovery::Message;
-use crate::dpdk::{self, BURST};
+use crate::inbox::{Inboxes, QUOTA, Side};
 use crate::pool::Pool;
+use crate::port::Port;
 use crate::sleep::Alarm;
-use crate::switch::{LaneId, Switch};
+use crate::switch::LaneId;
 
-/// The most packets that wait for one lane.
-pub const QUOTA: usize = 512;
 /// The most packets on their way from one worker to another.
 pub const RING: usize = 2048;
-/// Ethernet's least, without the frame check sequence.
-const SHORTEST_FRAME: usize = 60;
+/// Once a ring is half full, one lane may add no more than this to it.
+const CROWDED_SHARE: u16 = 32;
+/// Lanes are told apart by this many classes of their numbers.
+const CLASSES: usize = 256;
 
 /// A frame for another worker.
 pub enum Parcel {
-    Lane(u32, Frame),
+    Lane(u32, Side, Frame),
     Port(u32, Frame),
 }
 
-pub struct Inbox {
-    pub frames: Vec<Frame>,
-    /// Frames that were dropped since the lane last looked.
-    pub over_quota: u64,
-}
-
 pub struct Neighbour {
-    pub to: Producer<Parcel>,
-    pub from: Consumer<Parcel>,
-    pub alarm: Arc<Alarm>,
+    to: Producer<Parcel>,
+    from: Consumer<Parcel>,
+    alarm: Arc<Alarm>,
     /// Something was sent to it in this round.
-    pub has_mail: bool,
+    has_mail: bool,
+    /// What each lane has added since the ring was last less than half full.
+    crowd: Option<[u16; CLASSES]>,
 }
 
-pub enum Port {
-    Own(Box<dpdk::Queue>),
-    /// The port has too few queues, so this other worker sends for us.
-    Through(usize),
+impl Neighbour {
+    /// A pair of rings between every two workers.
+    pub fn connect(alarms: &[Arc<Alarm>]) -> Vec<Vec<Option<Self>>> {
+        let row = |_| alarms.iter().map(|_| None).collect();
+        let mut all: Vec<Vec<_>> = alarms.iter().map(row).collect();
+        let end = |to, from, worker: usize| Self {
+            to,
+            from,
+            alarm: alarms[worker].clone(),
+            has_mail: false,
+            crowd: None,
+        };
+        for first in 0..alarms.len() {
+            for second in 0..first {
+                let ((there, arrives), (back, returns)) =
+                    (RingBuffer::new(RING), RingBuffer::new(RING));
+                all[first][second] = Some(end(there, returns, second));
+                all[second][first] = Some(end(back, arrives, first));
+            }
+        }
+        all
+    }
+
+    #[inline]
+    fn post(&mut self, payer: usize, parcel: Parcel) -> Result<(), Parcel> {
+        self.has_mail = true;
+        if self.to.write_chunk_uninit(RING / 2).is_ok() {
+            self.crowd = None;
+        } else {
+            let added = &mut self.crowd.get_or_insert([0; _])[payer % CLASSES];
+            if *added == CROWDED_SHARE {
+                return Err(parcel);
+            }
+            *added += 1;
+        }
+        self.to
+            .push(parcel)
+            .map_err(|PushError::Full(parcel)| parcel)
+    }
+}
+
+/// Room to work in. Each list is empty between uses, and has an inbox's capacity.
+pub struct Scratch {
+    pub arrivals: Vec<Frame>,
+    pub incoming: Vec<Frame>,
+    pub outgoing: Vec<Frame>,
+    pub exits: Vec<Next>,
 }
 
 pub struct Fabric {
     pub worker: usize,
     pub outbox: Box<Outbox>,
-    pub inboxes: Vec<Inbox>,
+    pub inboxes: Inboxes,
     pub ports: Vec<Port>,
     /// By worker; nothing for this one.
-    pub neighbours: Vec<Option<Neighbour>>,
-    /// Empty between uses.
-    pub arrivals: Vec<Frame>,
+    neighbours: Vec<Option<Neighbour>>,
+    pub scratch: Scratch,
     pub pool: Arc<Pool>,
+    /// What to add to the worker's clock to get the host's, which runs on across restarts.
+    pub epoch: u64,
+    /// The lane that is being visited.
+    pub visiting: Option<usize>,
+    /// How many frames have ever been given to this worker's ports.
+    pub sent_to_ports: u64,
 }
 
 impl Fabric {
+    pub fn new(
+        worker: usize,
+        pool: Arc<Pool>,
+        ports: Vec<Port>,
+        neighbours: Vec<Option<Neighbour>>,
+    ) -> Self {
+        let [arrivals, incoming, outgoing] = [(); 3].map(|()| Vec::with_capacity(QUOTA));
+        Self {
+            worker,
+            outbox: Box::default(),
+            inboxes: Inboxes::default(),
+            ports,
+            neighbours,
+            scratch: Scratch {
+                arrivals,
+                incoming,
+                outgoing,
+                exits: Vec::with_capacity(QUOTA),
+            },
+            pool,
+            epoch: 0,
+            visiting: None,
+            sent_to_ports: 0,
+        }
+    }
+
     #[inline(always)]
     pub fn recycle(&mut self, frame: Frame) {
         self.pool.recycle(&mut self.outbox, frame.into_buffer());
@@ -69,144 +139,74 @@ impl Fabric {
         self.pool.refill(&mut self.outbox);
     }
 
-    /// On an error the frame has been dropped, for that reason.
+    /// On an error the frame has been dropped, for that reason. The lane counts its own drops.
     #[inline(always)]
     pub fn send_to_lane(&mut self, lane: LaneId, frame: Frame) -> Result<(), Counter> {
-        if lane.worker != self.worker {
-            return self.post(lane.worker, Parcel::Lane(lane.index as u32, frame));
-        }
-        let inbox = &mut self.inboxes[lane.index];
-        if inbox.frames.len() < QUOTA {
-            inbox.frames.push(frame);
-        } else {
-            inbox.over_quota += 1;
-            self.recycle(frame);
-        }
-        Ok(())
-    }
-
-    #[inline]
-    pub fn send_to_port(&mut self, port: usize, mut frame: Frame) -> Result<(), Counter> {
-        frame.finish_checksums();
-        frame.pad(SHORTEST_FRAME);
-        match &mut self.ports[port] {
-            Port::Own(queue) => queue.send(frame),
-            &mut Port::Through(worker) => self.post(worker, Parcel::Port(port as u32, frame))?,
-        }
-        Ok(())
-    }
-
-    fn post(&mut self, worker: usize, parcel: Parcel) -> Result<(), Counter> {
-        let pushed = match &mut self.neighbours[worker] {
-            Some(neighbour) => {
-                neighbour.has_mail = true;
-                neighbour.to.push(parcel)
-            }
-            None => Err(PushError::Full(parcel)),
-        };
-        pushed.map_err(
-            |PushError::Full(Parcel::Lane(_, frame) | Parcel::Port(_, frame))| {
-                self.recycle(frame);
-                Counter::DropCongested
-            },
-        )
-    }
-
-    /// Takes what the ports and the other workers have. Returns true if there was anything.
-    #[inline]
-    pub fn gather(&mut self, switch: &Switch) -> bool {
-        let mut busy = false;
-        for port in 0..self.ports.len() {
-            if let Port::Own(queue) = &mut self.ports[port] {
-                queue.receive(&mut self.arrivals);
-            }
-            if !self.arrivals.is_empty() {
-                busy = true;
-                self.switch_arrivals(switch, port);
-            }
-        }
-        for worker in 0..self.neighbours.len() {
-            for _ in 0..2 * BURST {
-                let Some(Ok(parcel)) = self.neighbours[worker]
-                    .as_mut()
-                    .map(|neighbour| neighbour.from.pop())
-                else {
-                    break;
-                };
-                busy = true;
-                // Both destinations are this worker's, where drops are counted on the spot.
-                let _ = match parcel {
-                    Parcel::Lane(index, frame) => self.send_to_lane(
-                        LaneId {
-                            worker: self.worker,
-                            index: index as usize,
-                        },
-                        frame,
-                    ),
-                    Parcel::Port(port, frame) => self.send_to_port(port as usize, frame),
-                };
-            }
-        }
-        busy
-    }
-
-    fn switch_arrivals(&mut self, switch: &Switch, port: usize) {
-        let mut arrivals = std::mem::take(&mut self.arrivals);
-        for frame in arrivals.drain(..) {
-            if let (Err(reason), Port::Own(queue)) =
-                (self.switch_in(switch, port, frame), &mut self.ports[port])
-            {
-                queue.counters.add(reason, 1);
-            }
-        }
-        self.arrivals = arrivals;
+        self.send_to_side(lane, Side::Outside, frame)
     }
 
     #[inline(always)]
-    fn switch_in(&mut self, switch: &Switch, port: usize, mut frame: Frame) -> Result<(), Counter> {
-        let Some(ethernet) = frame
-            .parse()
-            .and_then(|()| Ethernet::read(frame.bytes(), 0))
-        else {
+    pub fn send_to_side(&mut self, lane: LaneId, side: Side, frame: Frame) -> Result<(), Counter> {
+        if lane.worker != self.worker {
+            return self.post(lane.worker, Parcel::Lane(lane.index as u32, side, frame));
+        }
+        self.keep(lane.index, side, frame);
+        Ok(())
+    }
+
+    /// Puts a frame in the inbox of one of this worker's lanes.
+    #[inline(always)]
+    pub fn keep(&mut self, lane: usize, side: Side, frame: Frame) {
+        if let Err(frame) = self.inboxes.push(lane, side, frame) {
             self.recycle(frame);
-            return Err(Counter::DropMalformed);
+        }
+    }
+
+    pub fn post(&mut self, worker: usize, parcel: Parcel) -> Result<(), Counter> {
+        let (Parcel::Lane(target, ..) | Parcel::Port(target, _)) = parcel;
+        let payer = self.visiting.unwrap_or(target as usize);
+        let posted = match &mut self.neighbours[worker] {
+            Some(neighbour) => neighbour.post(payer, parcel),
+            None => Err(parcel),
         };
-        let message = Message::read(&frame);
-        let address = message
-            .map(|message| message.target)
-            .or_else(|| Some(frame.ip()?.destination));
-        let owner = address.and_then(|address| switch.owner(Some(port), address));
-        let Some(owner) =
-            owner.filter(|owner| message.is_some() || ethernet.destination == owner.mac)
-        else {
+        posted.map_err(|(Parcel::Lane(.., frame) | Parcel::Port(_, frame))| {
             self.recycle(frame);
-            return Err(Counter::DropNoTenant);
-        };
-        match message {
-            None => return self.send_to_lane(owner.lane_for(&frame), frame),
-            // Each lane keeps its own neighbours, and any of them may have asked.
-            Some(Message {
-                is_question: false, ..
-            }) => {
-                self.refill();
-                for &lane in &owner.lanes[1..] {
-                    let copy = self.outbox.take().map(|buffer| frame.copy_to(buffer));
-                    let _ = copy.map(|copy| self.send_to_lane(lane, copy));
+            Counter::DropCongested
+        })
+    }
+
+    /// Takes all that the other workers have sent so far, and returns how much that was.
+    #[inline]
+    pub fn gather_parcels(&mut self) -> usize {
+        let mut total = 0;
+        for worker in 0..self.neighbours.len() {
+            let count = self.neighbours[worker]
+                .as_ref()
+                .map_or(0, |other| other.from.slots());
+            for _ in 0..count {
+                match self.neighbours[worker]
+                    .as_mut()
+                    .map(|other| other.from.pop())
+                {
+                    Some(Ok(Parcel::Lane(lane, side, frame))) => {
+                        self.keep(lane as usize, side, frame)
+                    }
+                    // The port is this worker's, and counts its own drops.
+                    Some(Ok(Parcel::Port(port, frame))) => {
+                        _ = self.send_to_port(port as usize, frame)
+                    }
+                    _ => break,
                 }
             }
-            Some(_) => {}
+            total += count;
         }
-        self.send_to_lane(owner.lanes[0], frame)
+        total
     }
 
     /// Ends a round: sends what waits for the ports, and wakes the workers that have mail.
     #[inline]
     pub fn flush(&mut self) {
-        for port in &mut self.ports {
-            if let Port::Own(queue) = port {
-                queue.flush();
-            }
-        }
+        self.flush_ports();
         for neighbour in self.neighbours.iter_mut().flatten() {
             if std::mem::take(&mut neighbour.has_mail) {
                 neighbour.alarm.wake();

@@ -1,148 +1,155 @@
 //! Ports, the switch, workers and their scheduler.
 //!
-//! A packet's way in: `dpdk` receives it, `fabric` finds its lane through `switch`, and `worker`
-//! visits that `lane`, which runs the functions and then the protocol that `claims` it. Its way
-//! out: the protocol builds it, `lane::network` routes it, and `fabric` sends it.
+//! A packet's way in: `port` receives it and finds its lane's `inbox` through `switch`; `worker` has
+//! `schedule` visit that `lane`, which runs each `chain` and then the protocol that `claims` it. Its
+//! way out: the protocol builds it, the chains see it, `lane::network` routes it, and `fabric` sends
+//! it.
 
+mod balance;
 mod bell;
+mod chain;
 mod claims;
+mod clock;
 mod dhcp;
 mod discovery;
 mod dpdk;
 mod fabric;
 mod health;
+mod inbox;
 mod keys;
 mod lane;
 mod nic;
 mod pool;
+mod port;
 mod program;
+mod remote;
+mod roster;
+mod schedule;
 mod settings;
 mod sleep;
 mod switch;
+mod tap;
 mod tenant;
 mod windows;
 mod worker;
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle, Thread};
 
 use nix::sched::{CpuSet, sched_setaffinity};
+use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
 use weft_abi::Counters;
 use weft_runtime::Outbox;
 
 pub use crate::bell::Ringer;
+pub use crate::chain::{Node, Owner, Place};
 pub use crate::claims::Claims;
 pub use crate::dhcp::Lease;
+pub use crate::inbox::Side;
 pub use crate::keys::{Keys, Rights};
 pub use crate::lane::guest::Bells;
 pub use crate::nic::{GuestRam, NicSetup, RingSetup};
-pub use crate::program::{Code, Memory};
-pub use crate::settings::{PortSettings, Settings, TenantSettings};
-pub use crate::tenant::{Side, Tenant};
+pub use crate::program::{Code, Joint, Memory};
+pub use crate::settings::{PortSettings, Settings, Share, TenantSettings};
+pub use crate::tenant::{LaneReport, PreparedChains, Tenant};
 pub use crate::windows::{MAX_ARENA, Part, Window};
 
-use crate::fabric::{Fabric, Inbox, Neighbour, Port, QUOTA, RING};
-use crate::health::Health;
-use crate::lane::LaneState;
+use crate::balance::Balancer;
+use crate::clock::Clock;
+use crate::fabric::{Fabric, Neighbour, RING};
 use crate::pool::Pool;
+use crate::remote::Remote;
+use crate::roster::Roster;
+use crate::schedule::Scheduler;
 use crate::sleep::Alarm;
-use crate::switch::Switch;
-use crate::worker::{Clock, Remote, Worker};
+use crate::worker::Worker;
 
 /// Running workers. Dropping it stops them.
 pub struct Dataplane {
     workers: Vec<(Remote, JoinHandle<()>)>,
-    tenants: Vec<Tenant>,
+    roster: Mutex<Roster>,
+    balancer: Mutex<Balancer>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Enough buffers for every place outside the ports to be full, with hundreds of lanes stalled.
+fn buffers(workers: usize) -> usize {
+    let each = inbox::SHARED + Outbox::SPARE + 2 * inbox::QUOTA + (workers - 1) * RING;
+    workers * each + 256 * inbox::RESERVED
 }
 
 impl Dataplane {
     /// `watcher` is unparked when some tenant has news: see [`Tenant::take_news`].
     pub fn start(settings: &Settings, watcher: &Thread) -> io::Result<Self> {
-        let count = settings.workers.len();
-        let (pool, ports) = open_ports(settings)?;
-        let (switch, clock) = (
-            Arc::new(Switch::new(&settings.tenants, count)),
-            Clock::new(),
-        );
-        let alarms = (0..count)
-            .map(|_| Alarm::new().map(Arc::new))
-            .collect::<io::Result<Vec<_>>>()?;
-        let (remotes, inboxes): (Vec<_>, Vec<_>) = alarms.iter().cloned().map(Remote::new).unzip();
-
-        let mut lanes: Vec<Vec<LaneState>> = (0..count).map(|_| Vec::new()).collect();
+        let (count, clock) = (settings.workers.len(), Clock::new());
+        let since_boot = std::time::Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME)?);
+        let (pool, ports) = port::open(settings, buffers(count))?;
+        let alarms = (0..count).map(|_| Alarm::new().map(Arc::new));
+        let alarms = alarms.collect::<io::Result<Vec<_>>>()?;
+        let (remotes, jobs): (Vec<_>, Vec<_>) = alarms.iter().cloned().map(Remote::new).unzip();
         let mut dataplane = Self {
             workers: Vec::new(),
-            tenants: Vec::new(),
-        };
-        for (tenant, member) in settings.tenants.iter().zip(&switch.members) {
-            let health = Arc::new(Health::new(watcher.clone()));
-            for (index, lane) in member.lanes.iter().enumerate() {
-                lanes[lane.worker].push(LaneState::new(tenant, index, health.clone()));
-            }
-            let lanes = member
-                .lanes
-                .iter()
-                .map(|lane| (remotes[lane.worker].clone(), lane.index))
-                .collect();
-            dataplane.tenants.push(Tenant {
-                member: dataplane.tenants.len(),
-                guest_mac: Arc::default(),
-                lanes,
-                health,
+            roster: Mutex::new(Roster {
+                workers: remotes.clone(),
+                entries: Default::default(),
+                settings: Settings::default(),
                 clock: clock.clone(),
-            });
-        }
-
-        let parts = lanes
-            .into_iter()
-            .zip(ports)
-            .zip(connect(&alarms))
-            .zip(inboxes);
-        for (index, (((lanes, ports), neighbours), jobs)) in parts.enumerate() {
-            let fabric = Fabric {
-                worker: index,
-                outbox: Box::default(),
-                inboxes: lanes
-                    .iter()
-                    .map(|_| Inbox {
-                        frames: Vec::with_capacity(QUOTA),
-                        over_quota: 0,
-                    })
-                    .collect(),
-                ports,
-                neighbours,
-                arrivals: Vec::with_capacity(dpdk::BURST),
-                pool: pool.clone(),
-            };
-            let worker = Worker {
-                lanes,
-                fabric,
-                switch: switch.clone(),
+                watcher: watcher.clone(),
+            }),
+            balancer: Mutex::default(),
+        };
+        let parts = ports.into_iter().zip(Neighbour::connect(&alarms)).zip(jobs);
+        for (index, ((ports, neighbours), jobs)) in parts.enumerate() {
+            let mut worker = Worker {
+                lanes: Vec::new(),
+                scheduler: Scheduler::default(),
+                fabric: Fabric::new(index, pool.clone(), ports, neighbours),
+                switch: Arc::default(),
                 jobs,
                 alarm: alarms[index].clone(),
                 ringer: Ringer::new()?,
                 clock: clock.clone(),
                 spin: settings.spin.as_nanos() as u64,
-                floor: 0,
                 stopped: false,
+                busy_for: None,
             };
-            let thread = thread::Builder::new()
-                .name(format!("weft-worker{index}"))
-                .spawn(|| worker.run())?;
-            dataplane.workers.push((remotes[index].clone(), thread));
+            worker.scheduler.takes_turns = settings.takes_turns;
+            worker.fabric.epoch = since_boot.as_nanos() as u64;
+            let thread = thread::Builder::new().name(format!("weft-worker{index}"));
+            dataplane
+                .workers
+                .push((remotes[index].clone(), thread.spawn(|| worker.run())?));
             let core = settings.workers[index];
             remotes[index]
                 .call(move |worker| settle(worker, core))
                 .unwrap_or(Ok(()))?;
         }
+        dataplane.apply(settings);
         Ok(dataplane)
     }
 
-    /// In the order of the settings.
-    pub fn tenants(&self) -> &[Tenant] {
-        &self.tenants
+    /// Adds, changes and removes tenants. The others lose no packet.
+    pub fn apply(&self, settings: &Settings) {
+        lock(&self.roster).apply(settings);
+    }
+
+    pub fn tenant(&self, id: usize) -> Option<Tenant> {
+        Some(lock(&self.roster).entries.get(&id)?.tenant.clone())
+    }
+
+    /// Evens out the workers a little, going by their loads since the last call.
+    pub fn balance(&self) {
+        lock(&self.balancer).balance(&mut lock(&self.roster));
+    }
+
+    /// The rate of [`weft_abi::Counter::Cycles`].
+    pub fn cycles_per_second(&self) -> f64 {
+        lock(&self.roster).clock.cycles_per_second()
     }
 
     /// Returns once the workers have let go of the guests' memory and closed the ports.
@@ -150,7 +157,7 @@ impl Dataplane {
         let stop = |worker: &mut Worker| {
             worker.stopped = true;
             worker.fabric.ports.clear();
-            worker.lanes.clear();
+            worker.lanes.fill_with(|| None);
         };
         self.workers
             .iter()
@@ -158,10 +165,7 @@ impl Dataplane {
     }
 
     pub fn port_counters(&self, port: usize) -> Counters {
-        let own = move |worker: &mut Worker| match worker.fabric.ports.get(port) {
-            Some(Port::Own(queue)) => queue.counters,
-            _ => Counters::default(),
-        };
+        let own = move |worker: &mut Worker| worker.fabric.port_counters(port);
         self.workers
             .iter()
             .filter_map(|(remote, _)| remote.call(own))
@@ -197,65 +201,4 @@ fn settle(worker: &Worker, core: Option<usize>) -> io::Result<()> {
     }
     // The default of 50 µs would make every timer late by that much.
     Ok(nix::sys::prctl::set_timerslack(1000)?)
-}
-
-/// The pool, and each worker's view of the ports.
-fn open_ports(settings: &Settings) -> io::Result<(Arc<Pool>, Vec<Vec<Port>>)> {
-    // Enough for every place that can hold buffers to be full, so that no tenant can use them up.
-    let workers = settings.workers.len();
-    let lanes: usize = settings.tenants.iter().map(|tenant| tenant.lanes).sum();
-    let each_worker = 2 * Outbox::SPARE
-        + QUOTA
-        + (workers - 1) * RING
-        + settings.ports.len() * dpdk::QUEUE_BUFFERS;
-    let buffers = lanes * (QUOTA + lane::neighbours::WAITING) + workers * each_worker;
-    let mut views: Vec<Vec<Port>> = (0..workers).map(|_| Vec::new()).collect();
-    if settings.ports.is_empty() {
-        return Ok((Arc::new(Pool::plain(buffers)?), views));
-    }
-    let start = || dpdk::start(&settings.ports, &settings.dpdk_arguments, buffers);
-    // DPDK pins the thread that starts it.
-    let pool = thread::scope(|scope| scope.spawn(start).join())
-        .map_err(|_| io::Error::other("DPDK did not start"))??;
-    for port in &settings.ports {
-        let mut queues = dpdk::open(port, pool, workers)?.into_iter();
-        let count = queues.len().max(1);
-        for (worker, view) in views.iter_mut().enumerate() {
-            view.push(
-                queues
-                    .next()
-                    .map_or(Port::Through(worker % count), |queue| {
-                        Port::Own(Box::new(queue))
-                    }),
-            );
-        }
-    }
-    Ok((Arc::new(Pool::Dpdk(pool)), views))
-}
-
-/// A pair of rings between every two workers.
-fn connect(alarms: &[Arc<Alarm>]) -> Vec<Vec<Option<Neighbour>>> {
-    let mut all: Vec<Vec<_>> = alarms
-        .iter()
-        .map(|_| alarms.iter().map(|_| None).collect())
-        .collect();
-    for (first, second) in
-        (0..alarms.len()).flat_map(|first| (0..first).map(move |second| (first, second)))
-    {
-        let ((there, arrives), (back, returns)) =
-            (rtrb::RingBuffer::new(RING), rtrb::RingBuffer::new(RING));
-        all[first][second] = Some(Neighbour {
-            to: there,
-            from: returns,
-            alarm: alarms[second].clone(),
-            has_mail: false,
-        });
-        all[second][first] = Some(Neighbour {
-            to: back,
-            from: arrives,
-            alarm: alarms[first].clone(),
-            has_mail: false,
-        });
-    }
-    all
 }

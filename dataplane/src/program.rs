@@ -70,23 +70,16 @@ pub struct Code {
     first: (EntryPoints, Owner),
     better: OnceLock<(EntryPoints, Owner)>,
     shapes: Vec<MapShape>,
-    is_function: bool,
 }
 
 impl Code {
     /// # Safety
     /// The entry points are valid until `owner` is dropped, and were compiled for these maps.
-    pub unsafe fn new(
-        entry_points: EntryPoints,
-        owner: Owner,
-        shapes: Vec<MapShape>,
-        is_function: bool,
-    ) -> Self {
+    pub unsafe fn new(entry_points: EntryPoints, owner: Owner, shapes: Vec<MapShape>) -> Self {
         Self {
             first: (entry_points, owner),
             better: OnceLock::new(),
             shapes,
-            is_function,
         }
     }
 
@@ -101,9 +94,71 @@ impl Code {
     pub fn is_improved(&self) -> bool {
         self.better.get().is_some()
     }
+
+    #[inline(always)]
+    pub(crate) fn entry_points(&self) -> &EntryPoints {
+        &self.better.get().unwrap_or(&self.first).0
+    }
+
+    pub(crate) fn has_rings(&self) -> bool {
+        self.shapes.iter().any(MapShape::is_ring)
+    }
+
+    /// `maps` holds every lane's copy of each map, and must outlive the slot. Nothing if one is too
+    /// small or misaligned.
+    pub(crate) fn slot(&self, maps: &[Memory], lane: usize) -> Option<Slot<'static>> {
+        (maps.len() == self.shapes.len()).then_some(())?;
+        let mut slot = Slot::default();
+        let all = self.shapes.iter().zip(maps).enumerate();
+        for (index, (shape, memory)) in all.filter(|(_, (shape, _))| shape.copies(1) > 0) {
+            let size = shape.bytes() as usize;
+            let copy = if shape.is_per_lane() { lane } else { 0 };
+            let bytes = memory.bytes.range(copy * size, size)?;
+            let address = bytes.start().addr().get();
+            *slot.maps.get_mut(index)? = address.is_multiple_of(ALIGN as usize).then_some(bytes)?;
+        }
+        Some(slot)
+    }
 }
 
-/// Code with its maps, on one lane.
+/// A chain's machine code, which may still be on its way.
+pub struct Joint {
+    /// The shapes of each node's maps.
+    shapes: Vec<Vec<MapShape>>,
+    image: OnceLock<(EntryPoints, Owner)>,
+}
+
+impl Joint {
+    pub fn new<'c>(nodes: impl Iterator<Item = &'c Code>) -> Self {
+        Self {
+            shapes: nodes.map(|code| code.shapes.clone()).collect(),
+            image: OnceLock::new(),
+        }
+    }
+
+    /// Has every lane that runs the chain use this image, from its next burst on.
+    ///
+    /// # Safety
+    /// The entry points are valid until `owner` is dropped, and were compiled for these nodes.
+    pub unsafe fn complete(&self, entry_points: EntryPoints, owner: Owner) {
+        let _ = self.image.set((entry_points, owner));
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.image.get().is_some()
+    }
+
+    pub(crate) fn fits<'c>(&self, nodes: impl Iterator<Item = &'c Code>) -> bool {
+        nodes.map(|code| &code.shapes).eq(&self.shapes)
+    }
+
+    #[inline(always)]
+    pub(crate) fn entry_points(&self) -> Option<&EntryPoints> {
+        self.image.get().map(|(entry_points, _)| entry_points)
+    }
+}
+
+/// A protocol with its maps, on one lane.
 pub(crate) struct Attached {
     /// Points into `maps` and `cells`.
     pub slot: Slot<'static>,
@@ -115,48 +170,24 @@ pub(crate) struct Attached {
 }
 
 impl Attached {
-    /// `maps` holds every lane's copy of each map. Nothing if one is too small or misaligned.
+    /// As for [`Code::slot`].
     pub fn new(code: &Arc<Code>, maps: &[Memory], lane: usize) -> Option<Box<Self>> {
-        (maps.len() == code.shapes.len()).then_some(())?;
         let mut new = Box::new(Self {
-            slot: Slot::default(),
+            slot: code.slot(maps, lane)?,
             code: code.clone(),
             cells: Vec::new(),
             deadlines: None,
             _maps: maps.to_vec(),
         });
-        for (index, (shape, memory)) in code
-            .shapes
-            .iter()
-            .zip(maps)
-            .enumerate()
-            .filter(|(_, (shape, _))| shape.copies(1) > 0)
-        {
-            let (size, copy) = (
-                shape.bytes() as usize,
-                if shape.is_per_lane() { lane } else { 0 },
-            );
-            let bytes = memory.bytes.range(copy * size, size)?;
-            bytes
-                .start()
-                .addr()
-                .get()
-                .is_multiple_of(ALIGN as usize)
-                .then_some(())?;
-            *new.slot.maps.get_mut(index)? = bytes;
-            if shape.kind() == Some(MapKind::Timers) {
-                new.cells = vec![TimerCell::default(); shape.max_entries as usize];
-                new.deadlines = Some(bytes.start().addr().get());
-                // SAFETY: the cells stay where they are, untouched, for as long as the timers.
-                new.slot.timers =
-                    Timers::resume(bytes, unsafe { NonNull::from(&mut new.cells[..]).as_mut() });
-            }
+        let mut all = code.shapes.iter().zip(new.slot.maps);
+        if let Some((shape, bytes)) = all.find(|(shape, _)| shape.kind() == Some(MapKind::Timers)) {
+            new.cells = vec![TimerCell::default(); shape.max_entries as usize];
+            new.deadlines = Some(bytes.start().addr().get());
+            // SAFETY: the cells stay where they are, untouched, for as long as the timers.
+            let cells = unsafe { NonNull::from(&mut new.cells[..]).as_mut() };
+            new.slot.timers = Timers::resume(bytes, cells);
         }
         Some(new)
-    }
-
-    pub fn is_function(&self) -> bool {
-        self.code.is_function
     }
 
     /// Takes over from the program that this one replaces, which ran until now.
@@ -170,7 +201,7 @@ impl Attached {
 
     #[inline(always)]
     pub fn run(&mut self, lane: &mut Lane<'static>, outbox: &mut Outbox, work: Work<'_, '_>) {
-        let (entry_points, _) = self.code.better.get().unwrap_or(&self.code.first);
+        let entry_points = self.code.entry_points();
         // SAFETY: the code is alive, and `new` checked the maps against its shapes.
         unsafe { entry_points.run(lane, &mut self.slot, outbox, work) };
     }

@@ -1,4 +1,4 @@
-//! What a dataplane is started with. The backend has checked it.
+//! What a dataplane runs with. The backend has checked it.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -7,18 +7,21 @@ use ipnet::IpNet;
 
 use crate::keys::Rights;
 
-#[derive(Clone, Debug)]
+/// The workers and the ports are fixed. The rest can change, with [`crate::Dataplane::apply`].
+#[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// For each worker, the core to pin it to.
     pub workers: Vec<Option<usize>>,
     /// How long an idle worker polls before it sleeps.
     pub spin: Duration,
+    /// Equal bursts are taken in turn, whatever they cost. It is the benchmarks' peer.
+    pub takes_turns: bool,
     pub dpdk_arguments: Vec<String>,
     pub ports: Vec<PortSettings>,
     pub tenants: Vec<TenantSettings>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct PortSettings {
     pub name: String,
     /// A DPDK device string.
@@ -26,21 +29,39 @@ pub struct PortSettings {
     pub mtu: u16,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct TenantSettings {
+    /// Says which tenant this is, from one set of settings to the next. While it stays, so do the
+    /// tenant's port, wire, addresses, MAC address, MTU, lanes and rights.
+    pub id: usize,
+    /// A wire is a tenant with no guest and no address, whose chains join these two ports.
+    pub wire: Option<[usize; 2]>,
     /// Tenants without a port reach only one another.
     pub port: Option<usize>,
     pub mac: [u8; 6],
     pub mtu: u16,
     pub addresses: Vec<IpNet>,
+    /// They reach the tenant too, and the operator's chains may send from them. The guest may not.
+    pub extra_addresses: Vec<IpAddr>,
     pub gateways: Vec<IpAddr>,
     /// At least one, and at most one for each worker.
     pub lanes: usize,
-    pub weight: u32,
+    pub share: Share,
     /// What one run of a confined program may spend.
     pub fuel: u64,
     /// This many faults in a second quarantine the tenant. Zero means never.
     pub max_faults: u64,
     /// With protection keys, what opens the tenant's arena.
     pub rights: Option<Rights>,
+}
+
+/// What a tenant gets of its workers. The caps are divided between its lanes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Share {
+    pub weight: u32,
+    pub has_priority: bool,
+    /// In cores.
+    pub max_cpu: Option<f64>,
+    /// For each direction.
+    pub max_bits_per_second: Option<u64>,
 }

@@ -12,6 +12,9 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::time::TimeSpec;
 
+/// For an eventfd that wakes the worker, but none of its lanes.
+pub const NO_LANE: usize = usize::MAX;
+
 pub struct Alarm {
     asleep: AtomicBool,
     /// Looking at this is cheaper than looking into an empty channel.
@@ -29,15 +32,15 @@ impl Alarm {
             bell,
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
         };
-        alarm.listen(&alarm.bell)?;
+        alarm.listen(&alarm.bell, NO_LANE)?;
         Ok(alarm)
     }
 
-    /// Wakes the worker on each write to an eventfd. It is never read, so it can never block.
-    pub fn listen(&self, eventfd: impl AsFd) -> io::Result<()> {
+    /// Wakes a lane on each write to an eventfd. That is never read, so it can never block.
+    pub fn listen(&self, eventfd: impl AsFd, lane: usize) -> io::Result<()> {
         Ok(self.epoll.add(
             eventfd,
-            EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0),
+            EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, lane as u64),
         )?)
     }
 
@@ -69,15 +72,15 @@ impl Alarm {
         self.jobs.load(Relaxed) > 0 && self.jobs.fetch_sub(1, SeqCst) > 0
     }
 
-    pub fn sleep(&self, most: Option<Duration>) {
-        let mut events = [EpollEvent::empty(); 16];
+    pub fn sleep(&self, most: Option<Duration>, mut wake: impl FnMut(usize)) {
+        let mut events = [EpollEvent::empty(); 64];
         let timeout = most.map(TimeSpec::from_duration);
         let timeout = timeout.as_ref().map_or(ptr::null(), |timeout| {
             ptr::from_ref::<libc::timespec>(timeout.as_ref())
         });
         let (epoll, no_mask) = (self.epoll.0.as_raw_fd(), ptr::null::<libc::sigset_t>());
         // SAFETY: the events and the timeout outlive the call.
-        let result = unsafe {
+        let mut result = unsafe {
             libc::syscall(
                 libc::SYS_epoll_pwait2,
                 epoll,
@@ -93,9 +96,12 @@ impl Alarm {
             let milliseconds = most.map_or(1000, |most| {
                 most.as_micros().div_ceil(1000).min(1000) as u16
             });
-            let _ = self
+            let count = self
                 .epoll
                 .wait(&mut events, EpollTimeout::from(milliseconds));
+            result = count.unwrap_or(0) as i64;
         }
+        let events = events.iter().take(result.max(0) as usize);
+        events.for_each(|event| wake(event.data() as usize));
     }
 }

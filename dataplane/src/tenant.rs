@@ -3,71 +3,91 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
-use weft_abi::Counters;
 use weft_abi::control::{INBOUND, QueueSetup};
 use weft_abi::queue::{CLOCK_AT, LANE_PAGE, MAX_QUEUES};
+use weft_abi::{Counter, Counters};
 use weft_runtime::Trace;
 use weft_runtime::queue::{Consumer, Producer, QueueError, Ring};
 
+use crate::chain::{Chain, Node, Owner};
 use crate::claims::Claims;
+use crate::clock::Clock;
 use crate::health::Health;
-use crate::lane::LaneState;
-use crate::lane::guest::{Bells, Guest, Programs};
+use crate::inbox::Side;
+use crate::lane::guest::{Bells, Guest};
+use crate::lane::{Chains, LaneState};
 use crate::nic::{GuestMac, Nic, NicSetup};
 use crate::program::{Attached, Code, Memory};
-use crate::worker::{Clock, Remote};
+use crate::remote::Remote;
 
 /// The tenant's clock stays below this, so that nothing that is added to it overflows.
 const MAX_CLOCK: u64 = 1 << 62;
 
-/// Whose slots a program is in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
-    Operator,
-    Guest,
+/// One of a tenant's lanes.
+pub(crate) struct Seat {
+    pub index: usize,
+    /// Nothing once the tenant is gone. The lane does not move while this is locked.
+    pub worker: Mutex<Option<Remote>>,
 }
 
 #[derive(Clone)]
 pub struct Tenant {
-    /// Its place in the switch.
-    pub(crate) member: usize,
-    /// Each lane's worker, and its place there.
-    pub(crate) lanes: Vec<(Remote, usize)>,
+    pub(crate) lanes: Arc<[Seat]>,
+    pub(crate) serving: Arc<AtomicUsize>,
     pub(crate) health: Arc<Health>,
     pub(crate) clock: Clock,
     pub(crate) guest_mac: Arc<GuestMac>,
 }
 
-fn programs(state: &mut LaneState, side: Side) -> &mut Programs {
-    match side {
-        Side::Operator => &mut state.operator,
-        Side::Guest => &mut state.guest.programs,
-    }
+/// Chains that are ready for each of a tenant's lanes.
+pub struct PreparedChains(Vec<Chains>);
+
+/// What a lane is doing.
+#[derive(Clone, Copy, Debug)]
+pub struct LaneReport {
+    pub worker: usize,
+    pub counters: Counters,
+    /// The frames in its inbox.
+    pub waiting: usize,
 }
 
 impl Tenant {
-    fn on<T: Send + 'static>(
+    /// Has `work` call the lane's worker, while the lane stays there.
+    fn at<T>(&self, lane: usize, work: impl FnOnce(&Remote, usize) -> Option<T>) -> Option<T> {
+        let seat = self.lanes.get(lane)?;
+        work(crate::lock(&seat.worker).as_ref()?, seat.index)
+    }
+
+    fn call<T: Send + 'static>(
+        &self,
+        (remote, index): (&Remote, usize),
+        job: impl FnOnce(&mut LaneState) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (serving, lanes) = (self.serving.clone(), self.lanes.len());
+        remote.call(move |worker| {
+            worker.change(index, |state| {
+                let result = job(state);
+                if state.lane.index == 0 {
+                    serving.store(state.serving().min(lanes), Relaxed);
+                }
+                result
+            })
+        })?
+    }
+
+    pub(crate) fn on<T: Send + 'static>(
         &self,
         lane: usize,
         job: impl FnOnce(&mut LaneState) -> T + Send + 'static,
     ) -> Option<T> {
-        let &(ref remote, index) = self.lanes.get(lane)?;
-        let member = self.member;
-        remote.call(move |worker| {
-            let state = &mut worker.lanes[index];
-            state.open_arena();
-            let result = job(state);
-            state.recount();
-            if lane == 0 {
-                worker.switch.members[member].set_serving(state.serving());
-            }
-            result
-        })
+        self.at(lane, |remote, index| self.call((remote, index), job))
     }
 
-    fn on_each<T: Send + 'static>(
+    pub(crate) fn on_each<T: Send + 'static>(
         &self,
         job: impl FnOnce(&mut LaneState) -> T + Clone + Send + 'static,
     ) -> Vec<T> {
@@ -104,23 +124,28 @@ impl Tenant {
     }
 
     fn replace_guest(&self, next: impl Fn(usize) -> Guest) {
-        for (lane, (remote, _)) in self.lanes.iter().enumerate() {
+        for lane in 0..self.lanes.len() {
             let next = next(lane);
             let kicks: Vec<_> = next.kicks().cloned().collect();
-            kicks.iter().for_each(|kick| _ = remote.alarm.listen(kick));
-            let old = self.on(lane, move |state| {
+            let job = move |state: &mut LaneState| {
                 let old = state.guest.replace(next, &mut state.lane);
                 if let Some(nic) = &mut state.guest.nic {
                     nic.resume();
                     state.network.must_announce |= lane == 0 && old.nic.is_none();
                 }
                 old
-            });
-            for kick in old.iter().flat_map(Guest::kicks) {
-                if !kicks.iter().any(|kept| Arc::ptr_eq(kept, kick)) {
-                    remote.alarm.ignore(kick);
+            };
+            self.at(lane, |remote, index| {
+                kicks
+                    .iter()
+                    .for_each(|kick| _ = remote.alarm.listen(kick, index));
+                for kick in self.call((remote, index), job)?.kicks() {
+                    if !kicks.iter().any(|kept| Arc::ptr_eq(kept, kick)) {
+                        remote.alarm.ignore(kick);
+                    }
                 }
-            }
+                Some(())
+            });
         }
     }
 
@@ -140,21 +165,21 @@ impl Tenant {
             .clamp(1, MAX_CLOCK) as i64
             - now as i64;
         let (kick, call) = (Arc::new(bells.kick), bells.call.map(Arc::new));
-        let listening = self
-            .lanes
-            .iter()
-            .try_for_each(|(remote, _)| remote.alarm.listen(&kick));
-        if listening.is_err() {
-            self.lanes
-                .iter()
-                .for_each(|(remote, _)| remote.alarm.ignore(&kick));
-            return listening;
+        for lane in 0..self.lanes.len() {
+            let (kick, call) = (kick.clone(), call.clone());
+            let outcome = self.at(lane, |remote, index| {
+                let listening = remote.alarm.listen(&kick, index);
+                if listening.is_ok() {
+                    self.call((remote, index), move |state| {
+                        (state.guest.kick, state.guest.call) = (Some(kick), call);
+                        state.guest.clock_offset = offset;
+                        state.network.must_announce = lane == 0;
+                    });
+                }
+                Some(listening)
+            });
+            outcome.unwrap_or(Ok(()))?;
         }
-        self.on_each(move |state| {
-            (state.guest.kick, state.guest.call) = (Some(kick), call);
-            state.guest.clock_offset = offset;
-            state.network.must_announce = state.lane.index == 0;
-        });
         Ok(())
     }
 
@@ -163,16 +188,16 @@ impl Tenant {
         self.on_each(move |state| std::mem::replace(&mut state.guest.call, call));
     }
 
-    /// Puts code in a slot, in the place of what was there, with no packet lost or reordered.
+    /// Puts a protocol in a slot, in the place of what was there, with no packet lost or reordered.
     /// `maps` holds every lane's copy of each map. Nothing changes if one of them does not fit.
-    pub fn attach(&self, side: Side, slot: usize, code: &Arc<Code>, maps: &[Memory]) -> Option<()> {
+    pub fn attach(&self, slot: usize, code: &Arc<Code>, maps: &[Memory]) -> Option<()> {
         (slot < weft_abi::MAX_SLOTS).then_some(())?;
         let all: Option<Vec<_>> = (0..self.lanes.len())
             .map(|lane| Attached::new(code, maps, lane))
             .collect();
         for (lane, mut new) in all?.into_iter().enumerate() {
             self.on(lane, move |state| {
-                let place = &mut programs(state, side)[slot];
+                let place = &mut state.guest.programs[slot];
                 place.iter_mut().for_each(|old| new.succeed(old));
                 place.replace(new)
             });
@@ -180,17 +205,43 @@ impl Tenant {
         Some(())
     }
 
-    /// Empties a slot. A guest's outbound queues go with it.
-    pub fn detach(&self, side: Side, slot: usize) {
+    /// Readies an ingress and an egress chain, either of which may be empty. Nothing if a map does
+    /// not fit.
+    pub fn prepare_chains(&self, nodes: [&[Node]; 2]) -> Option<PreparedChains> {
+        let both = |lane| {
+            let [ingress, egress] = nodes.map(|nodes| match nodes {
+                [] => Some(None),
+                nodes => Chain::new(nodes, lane).map(Some),
+            });
+            Some([ingress?, egress?])
+        };
+        (0..self.lanes.len())
+            .map(both)
+            .collect::<Option<_>>()
+            .map(PreparedChains)
+    }
+
+    /// Replaces both of an owner's chains between two bursts, with no packet lost or reordered.
+    pub fn set_chains(&self, owner: Owner, chains: PreparedChains) {
+        for (lane, chains) in chains.0.into_iter().enumerate() {
+            self.on(lane, move |state| match owner {
+                Owner::Operator => state.operator.replace(chains),
+                Owner::Guest => Some(std::mem::replace(&mut state.guest.chains, chains)),
+            });
+        }
+    }
+
+    /// Empties a protocol's slot. Its outbound queues go with it.
+    pub fn detach(&self, slot: usize) {
         self.on_each(move |state| {
             let guest = &mut state.guest;
-            for queue in (0..MAX_QUEUES)
-                .filter(|&queue| side == Side::Guest && usize::from(guest.consumers[queue]) == slot)
+            for queue in
+                (0..MAX_QUEUES).filter(|&queue| usize::from(guest.consumers[queue]) == slot)
             {
                 guest.outbound &= !(1 << queue);
                 state.lane.outbound[queue] = Consumer::default();
             }
-            programs(state, side).get_mut(slot)?.take()
+            state.guest.programs.get_mut(slot)?.take()
         });
     }
 
@@ -238,7 +289,27 @@ impl Tenant {
 
     /// Each lane's counters. They run on from one guest to the next.
     pub fn counters(&self) -> Vec<Counters> {
-        self.on_each(|state| state.lane.counters)
+        self.reports().iter().map(|lane| lane.counters).collect()
+    }
+
+    pub fn reports(&self) -> Vec<LaneReport> {
+        let report = |remote: &Remote, index: usize| {
+            remote.call(move |worker| {
+                let (mut counters, inbox) = (
+                    worker.lanes.get(index)?.as_ref()?.lane.counters,
+                    &worker.fabric.inboxes[index],
+                );
+                counters.add(Counter::DropQuota, inbox.over_quota);
+                Some(LaneReport {
+                    worker: worker.fabric.worker,
+                    counters,
+                    waiting: Side::BOTH.map(|side| inbox.len(side)).iter().sum(),
+                })
+            })?
+        };
+        (0..self.lanes.len())
+            .filter_map(|lane| self.at(lane, report))
+            .collect()
     }
 
     /// What the tenant's programs have printed, if a worker has called about this tenant.

@@ -3,82 +3,35 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use weft_abi::Counter;
-
 use crate::bell::Ringer;
-use crate::fabric::{Fabric, Port};
+use crate::clock::Clock;
+use crate::fabric::Fabric;
 use crate::lane::LaneState;
 use crate::lane::network::Link;
+use crate::remote::Job;
+use crate::schedule::agenda::Lanes;
+use crate::schedule::{Round, Scheduler};
 use crate::sleep::Alarm;
 use crate::switch::Switch;
 
-/// How far, in weighted cycles, a lane may get ahead of the busy lane that has had the least.
-const QUANTUM: u64 = 50_000;
 /// A polled port cannot wake a worker. It naps for an eighth of the time that it has been idle,
 /// within these bounds, in nanoseconds.
 const NAP: (u64, u64) = (10_000, 1_000_000);
-
-type Job = Box<dyn FnOnce(&mut Worker) + Send>;
-
-/// Nanoseconds since the dataplane started, from the time-stamp counter.
-#[derive(Clone)]
-pub struct Clock {
-    counter: quanta::Clock,
-    origin: u64,
-}
-
-impl Clock {
-    pub fn new() -> Self {
-        let counter = quanta::Clock::new();
-        Self {
-            origin: counter.raw(),
-            counter,
-        }
-    }
-
-    #[inline(always)]
-    fn nanoseconds(&self, cycles: u64) -> u64 {
-        self.counter.delta_as_nanos(self.origin, cycles)
-    }
-
-    pub fn now(&self) -> u64 {
-        self.nanoseconds(self.counter.raw())
-    }
-}
-
-/// Another thread's hold on a worker.
-#[derive(Clone)]
-pub struct Remote {
-    jobs: SyncSender<Job>,
-    pub alarm: Arc<Alarm>,
-}
-
-impl Remote {
-    pub fn new(alarm: Arc<Alarm>) -> (Self, Receiver<Job>) {
-        let (jobs, inbox) = sync_channel(1024);
-        (Self { jobs, alarm }, inbox)
-    }
-
-    /// Runs `job` on the worker, between bursts, and waits for it. A job hands back whatever it
-    /// replaces, so that the freeing is not done there. Nothing if the worker has stopped.
-    pub fn call<T: Send + 'static>(
-        &self,
-        job: impl FnOnce(&mut Worker) -> T + Send + 'static,
-    ) -> Option<T> {
-        let (reply, result) = sync_channel(1);
-        self.jobs
-            .send(Box::new(move |worker| _ = reply.send(job(worker))))
-            .ok()?;
-        self.alarm.announce_job();
-        result.recv().ok()
-    }
-}
+/// While the ports have more, a round gathers this many frames for each lane that is keeping up, so
+/// that interleaved tenants still run in bursts.
+const DEPTH: usize = 16;
+/// It also gathers a frame for each so many nanoseconds of the last round, so that one tenant's
+/// excess is dropped from its inbox, and not everyone's by the port.
+const FRAME_EVERY: u64 = 128;
+const MOST_GATHERED: usize = 4096;
 
 pub struct Worker {
-    pub lanes: Vec<LaneState>,
+    /// By their numbers; nothing for other workers' lanes.
+    pub lanes: Lanes,
+    pub scheduler: Scheduler,
     pub fabric: Fabric,
     pub switch: Arc<Switch>,
     pub jobs: Receiver<Job>,
@@ -86,9 +39,9 @@ pub struct Worker {
     pub ringer: Ringer,
     pub clock: Clock,
     pub spin: u64,
-    /// The least that any busy lane had used when the last round ended.
-    pub floor: u64,
     pub stopped: bool,
+    /// How long the last round's visits took, if there were any.
+    pub busy_for: Option<u64>,
 }
 
 impl Worker {
@@ -106,99 +59,144 @@ impl Worker {
         }
     }
 
+    /// Runs a job on one lane, at the lane's expense. Nothing if it is not here.
+    pub fn change<T>(&mut self, lane: usize, job: impl FnOnce(&mut LaneState) -> T) -> Option<T> {
+        let (state, started) = (self.lanes.get_mut(lane)?.as_mut()?, self.clock.cycles());
+        state.open_arena();
+        let result = job(state);
+        state.recount();
+        let ended = self.clock.cycles();
+        state
+            .account
+            .charge(ended.saturating_sub(started), self.clock.time_of(ended));
+        self.review(lane);
+        Some(result)
+    }
+
+    /// Must follow any change to a lane, and its coming or going.
+    pub fn review(&mut self, lane: usize) {
+        let scheduler = &mut self.scheduler;
+        scheduler
+            .agenda
+            .review(&mut self.lanes, lane, &mut self.fabric.inboxes);
+        scheduler.to_ring.reserve(self.lanes.len() + 1);
+        scheduler.to_ring.push(lane);
+    }
+
+    /// Returns how many frames came from the ports.
+    #[inline(always)]
+    fn gather(&mut self) -> usize {
+        let mut total = 0;
+        loop {
+            let (count, has_more) = self.fabric.gather_ports(&self.switch);
+            total += count;
+            let keeping_up = self
+                .fabric
+                .inboxes
+                .awake
+                .len()
+                .saturating_sub(self.scheduler.backlogged);
+            let wanted =
+                (DEPTH * keeping_up).max((self.busy_for.unwrap_or(0) / FRAME_EVERY) as usize);
+            if !has_more || total >= wanted.min(MOST_GATHERED) {
+                return total;
+            }
+        }
+    }
+
     /// Returns whether there was work, and the time.
     fn round(&mut self) -> (bool, u64) {
-        let mut busy = self.fabric.gather(&self.switch);
+        let mut is_busy = self.fabric.gather_parcels() > 0;
         if self.alarm.take_job()
             && let Ok(job) = self.jobs.try_recv()
         {
             job(self);
-            busy = true;
+            is_busy = true;
         }
-        let mut stamp = self.clock.counter.raw();
-        let mut link = Link {
-            fabric: &mut self.fabric,
-            switch: &self.switch,
-            now: self.clock.nanoseconds(stamp),
+        let started = self.clock.cycles();
+        let (arrivals, sent) = (self.gather() as u64, self.fabric.sent_to_ports);
+        let gathered = if arrivals > 0 {
+            self.clock.cycles()
+        } else {
+            started
         };
-        let (mut least, mut must_ring) = (u64::MAX, false);
-        for (index, state) in self.lanes.iter_mut().enumerate() {
-            state.open_arena();
-            let ready = state.ready_queues();
-            let has_work = ready != 0
-                || !link.fabric.inboxes[index].frames.is_empty()
-                || state.next_due().is_some_and(|due| due <= link.now);
-            if !has_work {
-                must_ring |= state.may_need_ringing();
-                continue;
-            }
-            // Time spent idle is not saved up.
-            state.used = state.used.max(self.floor);
-            if state.used - self.floor <= QUANTUM {
-                state.visit(&mut link, index, ready);
-                let started = std::mem::replace(&mut stamp, self.clock.counter.raw());
-                let cycles = stamp.saturating_sub(started);
-                state.lane.counters.add(Counter::Cycles, cycles);
-                state.used += cycles.saturating_mul(state.scale) >> 16;
-                link.now = self.clock.nanoseconds(stamp);
-            }
-            least = least.min(state.used);
-            must_ring |= state.may_need_ringing();
-        }
-        let now = link.now;
-        if least != u64::MAX {
-            (self.floor, busy) = (least, true);
-        }
-        if busy {
+        let began = self.clock.time_of(gathered);
+        let agenda = &mut self.scheduler.agenda;
+        agenda.look_around(&self.lanes, &mut self.fabric.inboxes, began, self.busy_for);
+        let mut round = Round {
+            link: Link {
+                fabric: &mut self.fabric,
+                switch: &self.switch,
+                now: began,
+            },
+            clock: &self.clock,
+            stamp: gathered,
+            is_busy: is_busy || arrivals > 0,
+        };
+        self.scheduler.serve(&mut self.lanes, &mut round);
+        let (is_busy, visited, now) = (round.is_busy, round.stamp, round.link.now);
+        self.busy_for = is_busy.then(|| now.saturating_sub(began));
+        if is_busy {
             self.fabric.flush();
+            let sent = self.fabric.sent_to_ports - sent;
+            let flushed = if sent > 0 {
+                self.clock.cycles()
+            } else {
+                visited
+            };
+            let cycles = gathered.saturating_sub(started) + flushed.saturating_sub(visited);
+            self.scheduler.note_port_cost(cycles, arrivals + sent);
         }
-        if must_ring {
-            self.ring_guests();
+        if !self.scheduler.to_ring.is_empty() {
+            self.ring_guests(now);
         }
-        (busy, now)
+        (is_busy, now)
     }
 
-    fn ring_guests(&mut self) {
+    fn ring_guests(&mut self, now: u64) {
         fence(SeqCst);
-        for state in self
-            .lanes
-            .iter_mut()
-            .filter(|state| state.may_need_ringing())
-        {
-            state.open_arena();
-            state.ring(&mut self.ringer);
+        for lane in self.scheduler.to_ring.drain(..) {
+            if let Some(Some(state)) = self.lanes.get_mut(lane) {
+                state.open_arena();
+                let count = state.ring(&mut self.ringer);
+                state.account.charge_wakeups(count, now);
+            }
         }
-    }
-
-    fn announce(&mut self, asleep: bool) {
-        self.alarm.set_asleep(asleep);
-        self.lanes
-            .iter()
-            .for_each(|state| state.set_host_sleeps(asleep));
     }
 
     /// Returns true if work turned up instead.
+    ///
+    /// A guest that was told to kick stays so until its lane is next visited, so sleeping costs
+    /// nothing for the tenants that are idle.
     fn sleep(&mut self, idle: u64) -> bool {
-        self.announce(true);
+        self.alarm.set_asleep(true);
+        for lane in self.scheduler.agenda.untold.drain(..) {
+            if let Some(state) = &mut self.lanes[lane] {
+                state.set_host_sleeps(true);
+                state.account.is_told = true;
+                self.fabric.inboxes.wake(lane);
+            }
+        }
         fence(SeqCst);
+        self.busy_for = Some(0);
         let (busy, now) = self.round();
         if !busy {
-            let polls = self
+            let due = Some(self.scheduler.agenda.earliest()).filter(|&due| due < u64::MAX);
+            let nap = self
                 .fabric
-                .ports
-                .iter()
-                .any(|port| matches!(port, Port::Own(_)));
-            let due = self
-                .lanes
-                .iter_mut()
-                .filter_map(LaneState::next_due)
-                .map(|due| due.saturating_sub(now));
+                .must_poll_ports()
+                .then(|| (idle / 8).clamp(NAP.0, NAP.1));
             let most = due
-                .chain(polls.then(|| (idle / 8).clamp(NAP.0, NAP.1)))
+                .map(|due| due.saturating_sub(now))
+                .into_iter()
+                .chain(nap)
                 .min();
-            self.alarm.sleep(most.map(Duration::from_nanos));
+            let inboxes = &mut self.fabric.inboxes;
+            self.alarm
+                .sleep(most.map(Duration::from_nanos), |lane| inboxes.wake(lane));
+            self.busy_for = Some(0);
         }
-        self.announce(false);
+        self.alarm.set_asleep(false);
         busy
     }
 }

@@ -1,4 +1,4 @@
-//! A function with maps of its own, outside any backend: for replay, tests and benchmarks.
+//! A function, or a chain, with maps of its own, outside any backend: for replay, tests and benchmarks.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -10,10 +10,11 @@ use weft_abi::Counters;
 use weft_abi::function::{HEADROOM, Verdict};
 use weft_abi::handler::MAX_DATA;
 use weft_admission::{Program, Summary};
+use weft_runtime::chain::Hops;
 use weft_runtime::map::Map;
-use weft_runtime::{Lane, Outbox, Packet, Shared, Slot, Trace, Work, burst};
+use weft_runtime::{Lane, Outbox, Packet, Shared, Slot, Trace, burst};
 
-use crate::{Extension, Image, interpret};
+use crate::{Extension, Image, Node, Options, interpret};
 
 enum Engine {
     Compiled(Arc<Image>),
@@ -23,8 +24,9 @@ enum Engine {
 pub struct Instance {
     engine: Engine,
     lane: Box<Lane<'static>>,
-    /// Points into `_memory`.
-    slot: Box<Slot<'static>>,
+    /// One of each for every node. The slots point into `_memory`.
+    summaries: Vec<Summary>,
+    slots: Vec<Slot<'static>>,
     outbox: Box<Outbox>,
     most_spent: u64,
     _memory: Vec<MmapMut>,
@@ -42,7 +44,25 @@ pub struct Outcome {
 impl Instance {
     /// `fuel` is what one run of a confined program may spend.
     pub fn compiled(image: Arc<Image>, fuel: u64) -> io::Result<Self> {
-        Self::new(Engine::Compiled(image), fuel)
+        let summaries = vec![image.summary().clone()];
+        Self::new(Engine::Compiled(image), summaries, fuel)
+    }
+
+    /// Compiles functions as one. [`weft_runtime::chain::straight`] makes the usual edges.
+    pub fn chain(nodes: &[(&Program, Hops)], options: Options, fuel: u64) -> io::Result<Self> {
+        let summaries: Vec<_> = nodes.iter().map(|node| node.0.summary().clone()).collect();
+        let nodes: Vec<_> = nodes
+            .iter()
+            .map(|&(program, hops)| Node {
+                program: Some(program),
+                hops,
+            })
+            .collect();
+        let code = crate::compile_chain(&nodes, 0, options).map_err(io::Error::other)?;
+        // SAFETY: the code was just made, and only this instance runs it, with a slot a node.
+        let image = unsafe { Image::load(&code, summaries[0].clone(), &[]) };
+        let engine = Engine::Compiled(image.map_err(io::Error::other)?.into());
+        Self::new(engine, summaries, fuel)
     }
 
     pub fn interpreted(
@@ -50,17 +70,25 @@ impl Instance {
         extensions: &[&'static Extension],
         fuel: u64,
     ) -> io::Result<Self> {
-        Self::new(Engine::Interpreted(program, extensions.to_vec()), fuel)
+        let summaries = vec![program.summary().clone()];
+        Self::new(
+            Engine::Interpreted(program, extensions.to_vec()),
+            summaries,
+            fuel,
+        )
     }
 
-    fn new(engine: Engine, fuel: u64) -> io::Result<Self> {
-        if !engine.summary().is_function {
+    fn new(engine: Engine, summaries: Vec<Summary>, fuel: u64) -> io::Result<Self> {
+        if !summaries.iter().all(|summary| summary.is_function) {
             return Err(io::Error::other(
                 "the object holds a protocol, not an XDP program",
             ));
         }
-        let (mut slot, mut memory) = (Box::<Slot<'static>>::default(), Vec::new());
-        for (place, map) in slot.maps.iter_mut().zip(&engine.summary().maps) {
+        let mut slots: Vec<_> = summaries.iter().map(|_| Slot::default()).collect();
+        let (nodes, mut memory) = (slots.iter_mut().zip(&summaries), Vec::new());
+        for (place, map) in
+            nodes.flat_map(|(slot, summary)| slot.maps.iter_mut().zip(&summary.maps))
+        {
             let mut pages = MmapMut::map_anon(map.shape.bytes() as usize)?;
             // SAFETY: the pages are kept, and not otherwise touched, for as long as the slot.
             *place = unsafe { Shared::from_raw(NonNull::from(&mut pages[..]).cast(), pages.len()) };
@@ -73,7 +101,8 @@ impl Instance {
         Ok(Self {
             engine,
             lane,
-            slot,
+            summaries,
+            slots,
             outbox: Box::default(),
             most_spent: 0,
             _memory: memory,
@@ -81,11 +110,20 @@ impl Instance {
     }
 
     pub fn summary(&self) -> &Summary {
-        self.engine.summary()
+        &self.summaries[0]
     }
 
     pub fn map(&self, name: &str) -> Option<Map<'_>> {
-        let mut maps = self.summary().maps.iter().zip(self.slot.maps);
+        self.node_map(0, name)
+    }
+
+    pub fn node_map(&self, node: usize, name: &str) -> Option<Map<'_>> {
+        let mut maps = self
+            .summaries
+            .get(node)?
+            .maps
+            .iter()
+            .zip(self.slots[node].maps);
         maps.find(|(map, _)| map.name == name)
             .and_then(|(map, memory)| Map::new(map.shape, memory))
     }
@@ -93,6 +131,11 @@ impl Instance {
     /// Sets what the time helpers return.
     pub fn set_clock(&mut self, nanoseconds: u64) {
         self.lane.now = nanoseconds;
+    }
+
+    /// Sets the `ingress_ifindex` that functions see.
+    pub fn set_side(&mut self, side: u32) {
+        self.lane.side = side;
     }
 
     /// Faults are counted here.
@@ -111,23 +154,21 @@ impl Instance {
     }
 
     pub fn run_burst(&mut self, packets: &mut [Packet<'_>]) {
-        let (lane, slot, outbox) = (&mut *self.lane, &mut *self.slot, &mut *self.outbox);
+        let (lane, slots, outbox) = (&mut *self.lane, &mut self.slots[..], &mut *self.outbox);
         match &self.engine {
-            // SAFETY: the image is alive, and the slot was made from its summary.
+            // SAFETY: the image is alive, and the slots were made from its programs' summaries.
             Engine::Compiled(image) => unsafe {
-                image
-                    .entry_points()
-                    .run(lane, slot, outbox, Work::Filter(packets))
+                image.entry_points().run_chain(lane, slots, outbox, packets)
             },
             Engine::Interpreted(program, extensions) => {
-                burst::filter(lane, slot, outbox, packets, |run| {
+                burst::filter(lane, &mut slots[0], outbox, packets, |run| {
                     let verdict = interpret::run(program, extensions, run);
                     self.most_spent = self.most_spent.max(run.lane.fuel.abs_diff(run.fuel));
                     verdict
                 });
-                slot.publish();
             }
         }
+        slots.iter_mut().for_each(Slot::publish);
     }
 
     /// Nothing if the packet is longer than [`MAX_DATA`].
@@ -146,14 +187,5 @@ impl Instance {
             packet,
             device: done.device,
         })
-    }
-}
-
-impl Engine {
-    fn summary(&self) -> &Summary {
-        match self {
-            Self::Compiled(image) => image.summary(),
-            Self::Interpreted(program, _) => program.summary(),
-        }
     }
 }

@@ -14,6 +14,7 @@ pub mod peers;
 
 use serde::{Deserialize, Serialize};
 use weft_admission::Program;
+use weft_runtime::chain::{Hops, MAX_NODES};
 
 pub use extension::{Extension, Parameter};
 pub use image::Image;
@@ -51,5 +52,25 @@ impl Error {
 /// Returns an ELF object for this machine's CPU, for [`Image::load`].
 pub fn compile(program: &Program, options: Options) -> Result<Vec<u8>, Error> {
     let text = lift::lift(program, lift::Style::new(options));
-    optimise::machine_code(text.as_bytes(), program.summary().instructions, options)
+    optimise::machine_code(&[text], program.summary().instructions, options)
+}
+
+/// One node of a chain.
+#[derive(Clone, Copy)]
+pub struct Node<'p> {
+    /// Nothing for a node that runs elsewhere: a packet for it leaves the image.
+    pub program: Option<&'p Program>,
+    pub hops: Hops,
+}
+
+/// Like [`compile`], for the functions of a chain from node `first` on, as one.
+pub fn compile_chain(nodes: &[Node<'_>], first: usize, options: Options) -> Result<Vec<u8>, Error> {
+    if nodes.len() > MAX_NODES || first >= nodes.len() {
+        return Err(Error::new("the chain has too many nodes, or too few"));
+    }
+    let sizes = nodes
+        .iter()
+        .filter_map(|node| Some(node.program?.summary().instructions));
+    let modules = lift::chain::lift(nodes, first, lift::Style::new(options));
+    optimise::machine_code(&modules, sizes.max().unwrap_or(0), options)
 }

@@ -51,15 +51,22 @@ fn parse<'c>(context: &'c Context, module: &[u8]) -> Result<Module<'c>, Error> {
     parsed
 }
 
-/// `handlers` is IR, as text or bitcode, that defines the runtime's `weft_on_*` functions,
-/// from a program of so many `operations`.
-pub fn machine_code(handlers: &[u8], operations: u32, options: Options) -> Result<Vec<u8>, Error> {
+/// `handlers` are modules of IR, as text or bitcode, that define the runtime's `weft_on_*`
+/// functions. The largest is from a program of so many `operations`.
+pub fn machine_code(
+    handlers: &[impl AsRef<[u8]>],
+    operations: u32,
+    options: Options,
+) -> Result<Vec<u8>, Error> {
     start_llvm();
     let context = Context::create();
-    let (module, handlers) = (parse(&context, RUNTIME)?, parse(&context, handlers)?);
-    handlers.set_triple(&module.get_triple());
-    handlers.set_data_layout(&module.get_data_layout());
-    module.link_in_module(handlers).map_err(Error::new)?;
+    let module = parse(&context, RUNTIME)?;
+    for handlers in handlers {
+        let handlers = parse(&context, handlers.as_ref())?;
+        handlers.set_triple(&module.get_triple());
+        handlers.set_data_layout(&module.get_data_layout());
+        module.link_in_module(handlers).map_err(Error::new)?;
+    }
     module.verify().map_err(Error::new)?;
     prepare(&context, &module, options);
 

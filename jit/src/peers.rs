@@ -7,7 +7,7 @@ use crate::{Error, Options, optimise};
 
 fn compile(program: &Program, style: Style) -> Result<Vec<u8>, Error> {
     optimise::machine_code(
-        lift::lift(program, style).as_bytes(),
+        &[lift::lift(program, style)],
         program.summary().instructions,
         Options::default(),
     )
@@ -37,5 +37,5 @@ pub fn open(program: &Program) -> Result<Vec<u8>, Error> {
 
 /// The joint image of bitcode that defines the `weft_on_*` functions itself.
 pub fn native(bitcode: &[u8]) -> Result<Vec<u8>, Error> {
-    optimise::machine_code(bitcode, 0, Options::default())
+    optimise::machine_code(&[bitcode], 0, Options::default())
 }

@@ -7,8 +7,8 @@ use weft_abi::handler::{AGAIN, DONE, DROP, Event};
 use crate::queue::Consumer;
 use crate::{Fault, Frame, Lane, Outbox, Packet, Run, Shared, Slot};
 
-/// The most queue entries, timers or flushes that one burst takes.
-const BURST: usize = 64;
+/// The most flushes that one burst takes.
+const FLUSHES: usize = 64;
 /// How far ahead of a queue's oldest entry to fetch, once it is known to hold more than one.
 const PREFETCH: usize = 512;
 /// In nanoseconds: a tick of Linux's clock, at its slowest usual rate.
@@ -90,7 +90,8 @@ impl<H: Fn(Event, &mut Run<'_, '_>) -> u64> Burst<'_, '_, H> {
         };
         let mut consumer = core::mem::take(place);
         let mut taken = 0;
-        while taken < BURST && self.outbox.room() > 0 {
+        let most = self.lane.burst;
+        while taken < most && self.outbox.room() > 0 {
             let entry = match consumer.peek() {
                 Ok(Some(entry)) => entry,
                 Ok(None) => break,
@@ -119,7 +120,7 @@ impl<H: Fn(Event, &mut Run<'_, '_>) -> u64> Burst<'_, '_, H> {
     #[inline(always)]
     pub fn fire_timers(&mut self) {
         let now = self.lane.now;
-        for _ in 0..BURST {
+        for _ in 0..self.lane.burst {
             if self.outbox.room() == 0 || self.slot.timers.next_due().is_none_or(|due| due > now) {
                 break;
             }
@@ -139,7 +140,7 @@ impl<H: Fn(Event, &mut Run<'_, '_>) -> u64> Burst<'_, '_, H> {
     /// A flush handler that defers again runs again at once, so it needs no loop of its own.
     #[inline(always)]
     pub fn flush(&mut self) {
-        for _ in 0..BURST {
+        for _ in 0..FLUSHES.min(self.lane.burst) {
             self.slot.deferred = false;
             if self.run(Event::Flush, Shared::default(), |_| ()) == AGAIN {
                 self.slot.deferred = true;
@@ -162,8 +163,9 @@ pub fn filter<'a>(
     packets: &mut [Packet<'_>],
     mut function: impl FnMut(&mut Run<'_, 'a>) -> u64,
 ) {
+    let (side, queue) = (lane.side, lane.index);
     for packet in packets {
-        let (data, window) = packet.open(lane.index);
+        let (data, window) = packet.open(side, queue);
         let mut run = Run::new(lane, slot, outbox, data);
         run.window = window;
         let verdict = function(&mut run) as u32;
@@ -176,6 +178,7 @@ pub fn filter<'a>(
             Fault::NoFuel => Counter::DropNoFuel,
         };
         packet.close(&run.window, Verdict::Aborted as u32);
+        packet.has_faulted = true;
         lane.counters.add(reason, 1);
     }
 }

@@ -145,6 +145,16 @@ impl Frame {
         Packet::new(buffer, self.start.into(), self.len.into()).unwrap_or_default()
     }
 
+    /// Follows what a function did to the packet that was lent, and forgets the headers.
+    #[inline(always)]
+    pub fn take_back(&mut self, packet: &Packet<'_>) {
+        let start = self.start().saturating_add_signed(packet.moved());
+        self.start = start.min(Buffer::SIZE) as u16;
+        self.len = packet.bytes().len().min(Buffer::SIZE - self.start()) as u16;
+        (self.transport_at, self.protocol, self.checksum_at) = (0, 0, 0);
+        self.flags &= Self::FROM_KERNEL;
+    }
+
     /// Moves the frame to where a new one starts, cutting it to [`Buffer::FRAME`] bytes.
     #[cold]
     fn recentre(&mut self) {

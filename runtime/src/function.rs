@@ -22,6 +22,7 @@ pub struct Packet<'p> {
     verdict: u32,
     /// The device that [`Verdict::Redirect`] names.
     pub device: u32,
+    pub(crate) has_faulted: bool,
 }
 
 impl<'p> Packet<'p> {
@@ -47,6 +48,7 @@ impl<'p> Packet<'p> {
             len: len as u16,
             verdict: 0,
             device: 0,
+            has_faulted: false,
         })
     }
 
@@ -71,7 +73,7 @@ impl<'p> Packet<'p> {
 
     /// The packet as it was made. A function runs on it from there, whatever the last one did.
     #[inline(always)]
-    pub(crate) fn open(&self, queue: u32) -> (Shared<'p>, Window<'p>) {
+    pub(crate) fn open(&self, side: u32, queue: u32) -> (Shared<'p>, Window<'p>) {
         let data = self
             .buffer
             .range(HEADROOM, self.len.into())
@@ -80,7 +82,7 @@ impl<'p> Packet<'p> {
             data: region::DATA_START,
             data_end: region::DATA_START + u32::from(data.len() as u16),
             data_meta: region::DATA_START,
-            ingress_ifindex: 1,
+            ingress_ifindex: side,
             rx_queue_index: queue,
             egress_ifindex: 0,
         };
@@ -110,7 +112,7 @@ pub struct Window<'p> {
     buffer: Shared<'p>,
     /// The bytes below this pointer still hold someone else's packet.
     own: u32,
-    pub(crate) device: u32,
+    pub device: u32,
 }
 
 impl Default for Window<'_> {
@@ -150,6 +152,14 @@ impl<'p> Window<'p> {
 }
 
 impl Run<'_, '_> {
+    /// Keeps a function's metadata from the next one.
+    #[inline(always)]
+    pub fn forget_metadata(&mut self) {
+        let data = self.window.context.data;
+        (self.data, self.data_start) = (self.window.packet(), data.into());
+        self.window.context.data_meta = data;
+    }
+
     #[inline(always)]
     pub(crate) fn adjust_head(&mut self, delta: i64) -> Result<u64, Errno> {
         let [meta, data, end] = self.window.edges();

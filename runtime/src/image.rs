@@ -67,6 +67,23 @@ impl EntryPoints {
         unsafe { self.0[event](lane, slot, outbox, frames, number) };
         slot.publish();
     }
+
+    /// Runs a chain's joint image. The caller publishes the slots.
+    ///
+    /// # Safety
+    /// The image is still loaded, and `slots` has one for each node, with its function's maps.
+    #[inline(always)]
+    pub unsafe fn run_chain<'a>(
+        &self,
+        lane: &mut Lane<'a>,
+        slots: &mut [Slot<'a>],
+        outbox: &mut Outbox,
+        packets: &mut [Packet<'_>],
+    ) {
+        let (number, packets) = (packets.len(), NonNull::from(packets).cast());
+        // SAFETY: the caller's promise. The image finds the other slots after the first.
+        unsafe { self.0[FILTER](lane, &mut *slots.as_mut_ptr(), outbox, packets, number) };
+    }
 }
 
 #[cfg(weft_bitcode)]
@@ -132,6 +149,11 @@ mod exports {
         // SAFETY: `EntryPoints::run` passes a slice.
         let packets = unsafe { NonNull::slice_from_raw_parts(packets.cast(), number).as_mut() };
         crate::burst::filter(lane, slot, outbox, packets, |run| weft_on_packet(run));
+    }
+
+    #[unsafe(no_mangle)]
+    extern "C" fn weft_forget_metadata(run: &mut Run<'_, '_>) {
+        run.forget_metadata();
     }
 
     #[unsafe(export_name = "weft_entry_points")]

@@ -19,10 +19,14 @@ pub struct Lane<'a> {
     pub pushed: u64,
     pub index: u32,
     pub mtu: u32,
+    /// Where the packets that functions are given come from.
+    pub side: u32,
+    /// The most queue entries, timers or flushes that one burst takes.
+    pub burst: usize,
+    pub counters: Counters,
     /// The tenant's first IPv4 and first IPv6 address, or zero.
     default_addresses: [Address; 2],
     addresses: [Address; MAX_ADDRESSES],
-    pub counters: Counters,
     pub inbound: [Producer<'a>; MAX_QUEUES],
     pub outbound: [Consumer<'a>; MAX_QUEUES],
     pub trace: Trace,
@@ -46,6 +50,8 @@ impl Lane<'_> {
             pushed: 0,
             index,
             mtu,
+            side: weft_abi::function::FROM_OUTSIDE,
+            burst: 64,
             default_addresses: [first(true), first(false)],
             addresses: core::array::from_fn(|i| addresses.get(i).copied().unwrap_or_default()),
             counters: Counters::default(),

@@ -6,6 +6,7 @@
 #![no_std]
 
 pub mod burst;
+pub mod chain;
 pub mod checksum;
 mod frame;
 mod function;

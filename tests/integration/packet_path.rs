@@ -11,7 +11,7 @@ use weft_abi::control::{Claim, INBOUND, OUTBOUND, QueueSetup};
 use weft_abi::{Address, Plain};
 use weft_admission::{Meter, Policy};
 use weft_dataplane::{
-    Bells, Claims, Code, Dataplane, Memory, PortSettings, Settings, Side, TenantSettings,
+    Bells, Claims, Code, Dataplane, Memory, PortSettings, Settings, TenantSettings,
 };
 use weft_jit::{Image, Options};
 use weft_protos::udp::{self, layout::Envelope};
@@ -30,12 +30,8 @@ fn start() -> Dataplane {
         mac: [2; 6],
         mtu: 1500,
         addresses: vec!["10.0.0.1/24".parse().unwrap()],
-        gateways: Vec::new(),
         lanes: 1,
-        weight: 1,
-        fuel: 0,
-        max_faults: 0,
-        rights: None,
+        ..TenantSettings::default()
     };
     let ports = vec![PortSettings {
         name: "null".into(),
@@ -45,9 +41,9 @@ fn start() -> Dataplane {
     let settings = Settings {
         workers: vec![None],
         spin: Duration::from_secs(3600),
-        dpdk_arguments: Vec::new(),
         ports,
         tenants: vec![tenant],
+        ..Settings::default()
     };
     Dataplane::start(&settings, &std::thread::current()).unwrap()
 }
@@ -55,7 +51,10 @@ fn start() -> Dataplane {
 #[test]
 fn a_busy_worker_neither_allocates_nor_calls_the_kernel() {
     let dataplane = std::mem::ManuallyDrop::new(start());
-    let (tenant, arena) = (&dataplane.tenants()[0], Memory::private(4 << 20).unwrap());
+    let (tenant, arena) = (
+        dataplane.tenant(0).unwrap(),
+        Memory::private(4 << 20).unwrap(),
+    );
     let image = Arc::new(
         Image::new(
             &weft_admission::admit(udp::OBJECT, &Policy::default()).unwrap(),
@@ -73,7 +72,7 @@ fn a_busy_worker_neither_allocates_nor_calls_the_kernel() {
         .update_with(7_u16.as_bytes(), Update::Always, |_| ())
         .unwrap();
     // SAFETY: the image owns its entry points, and has this one map.
-    let code = Arc::new(unsafe { Code::new(image.entry_points(), image, vec![shape], false) });
+    let code = Arc::new(unsafe { Code::new(image.entry_points(), image, vec![shape]) });
     let mut claims = Claims::default();
     claims
         .add(Claim {
@@ -84,7 +83,7 @@ fn a_busy_worker_neither_allocates_nor_calls_the_kernel() {
         })
         .unwrap();
     tenant.reset(Some(&arena));
-    tenant.attach(Side::Guest, 0, &code, &[sockets]).unwrap();
+    tenant.attach(0, &code, &[sockets]).unwrap();
     tenant.set_claims(&claims);
     let [inbound, outbound] = QUEUES.map(|(direction, offset)| {
         tenant

@@ -291,7 +291,7 @@ impl Compiler {
         let (image, summary) = (self.load(product)?, product.summary.clone());
         let shapes = summary.maps.iter().map(|map| map.shape).collect();
         // SAFETY: the image owns its entry points, and the shapes are from its summary.
-        let code = unsafe { Code::new(image.entry_points(), image, shapes, summary.is_function) };
+        let code = unsafe { Code::new(image.entry_points(), image, shapes) };
         let built = Arc::new(Built {
             file: self.store.hold(&order.key.describe(summary.cost.is_none())),
             summary,

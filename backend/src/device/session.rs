@@ -9,7 +9,7 @@ use weft_abi::control::{
 use weft_abi::handler::is_provider_protocol;
 use weft_abi::queue::{MAX_CAPACITY, MAX_QUEUES, MIN_CAPACITY};
 use weft_abi::{Counters, DEVICE_VERSION, HANDLER_VERSION, MAX_SLOTS, Plain};
-use weft_dataplane::{Bells, Claims, Side};
+use weft_dataplane::{Bells, Claims, Owner};
 use weft_runtime::queue::QueueError;
 
 use super::memory::{Arena, Table};
@@ -285,11 +285,14 @@ impl Session {
                 .copies(index)
                 .for_each(|copy| copy.initialise(&summary.maps[index].initial, fastrand::u64(..)));
         }
-        tenant
-            .lanes
-            .attach(Side::Guest, slot, &built.code, &loaded.maps)
-            .ok_or_else(|| invalid("the maps do not fit"))?;
-        self.attached[slot] = Some(loaded);
+        let mut attached = self.attached.clone();
+        attached[slot] = Some(loaded.clone());
+        match summary.is_function {
+            true => tenant.set_functions(Owner::Guest, &attached),
+            false => tenant.lanes.attach(slot, &built.code, &loaded.maps),
+        }
+        .ok_or_else(|| invalid("the maps do not fit"))?;
+        self.attached = attached;
         Ok(())
     }
 
@@ -297,8 +300,9 @@ impl Session {
         self.arena()?;
         self.claims.retain(|claim| claim.slot as usize != slot);
         tenant.lanes.set_claims(&self.claims);
-        tenant.lanes.detach(Side::Guest, slot);
+        tenant.lanes.detach(slot);
         (self.attached[slot], self.admitted[slot]) = (None, None);
+        tenant.set_functions(Owner::Guest, &self.attached);
         Ok(())
     }
 

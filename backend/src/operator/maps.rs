@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use weft_abi::map::MapKind;
-use weft_dataplane::Side;
+use weft_dataplane::Owner;
 use weft_runtime::Shared;
 use weft_runtime::map::Map;
 
@@ -28,7 +28,7 @@ pub enum Change {
 }
 
 pub fn list(tenant: &Tenant) -> Value {
-    let describe = |(side, slot, loaded): &(Side, usize, Loaded)| {
+    let describe = |(side, slot, loaded): &(Owner, usize, Loaded)| {
         let each = |map: &weft_admission::MapDefinition| {
             json!({
                 "place": place(*side, *slot),
@@ -52,8 +52,8 @@ pub fn list(tenant: &Tenant) -> Value {
 }
 
 /// The program that has the map, and the map's index there.
-fn find(tenant: &Tenant, session: &Session, wanted: &MapName) -> Result<(Side, Loaded, usize)> {
-    let mut found: Vec<(String, Side, Loaded, usize)> = Vec::new();
+fn find(tenant: &Tenant, session: &Session, wanted: &MapName) -> Result<(Owner, Loaded, usize)> {
+    let mut found: Vec<(String, Owner, Loaded, usize)> = Vec::new();
     for (side, slot, loaded) in programs(tenant, session) {
         let index = loaded
             .built
@@ -95,7 +95,7 @@ fn find(tenant: &Tenant, session: &Session, wanted: &MapName) -> Result<(Side, L
 pub fn dump(tenant: &Tenant, name: &MapName) -> Result<Value> {
     let (side, loaded, index) = find(tenant, &lock(&tenant.guest), name)?;
     let (summary, map) = (&loaded.built.summary, &loaded.built.summary.maps[index]);
-    if map.shape.is_ring() && side == Side::Guest {
+    if map.shape.is_ring() && side == Owner::Guest {
         bail!("dumping a ring buffer takes its records, and these are the guest's: read it there");
     }
     if map.is(MapKind::Constants) {

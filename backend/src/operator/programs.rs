@@ -5,7 +5,7 @@ use serde_json::Value;
 use weft_abi::MAX_SLOTS;
 use weft_abi::map::{MapKind, ShapeChange};
 use weft_admission::MapDefinition;
-use weft_dataplane::{Memory, Side};
+use weft_dataplane::{Memory, Owner};
 
 use super::status;
 use crate::compiler::{self, Asker, Source};
@@ -59,11 +59,12 @@ impl Slots {
     }
 
     fn switch(&mut self, tenant: &Tenant, slot: usize, loaded: Loaded) -> Result<Value> {
+        let mut all = self.current.clone();
+        all[slot] = Some(loaded.clone());
         tenant
-            .lanes
-            .attach(Side::Operator, slot, &loaded.built.code, &loaded.maps)
+            .set_functions(Owner::Operator, &all)
             .context("the maps do not fit")?;
-        let description = status::program(Side::Operator, slot, &loaded);
+        let description = status::program(Owner::Operator, slot, &loaded);
         self.previous[slot] = self.current[slot].replace(loaded);
         Ok(description)
     }
@@ -127,6 +128,6 @@ pub fn unload(tenant: &Tenant, slot: usize) -> Result<()> {
         format!("the operator has no program in slot {slot}: `weft status` lists them")
     })?;
     slots.previous[slot] = None;
-    tenant.lanes.detach(Side::Operator, slot);
+    tenant.set_functions(Owner::Operator, &slots.current);
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use weft_abi::Counters;
-use weft_dataplane::Side;
+use weft_dataplane::Owner;
 use weft_observe::status as shown;
 
 use crate::device::Session;
@@ -10,25 +10,25 @@ use crate::host::{Host, Loaded, Tenant};
 use crate::lock;
 
 /// Every program of a tenant, in the order that packets meet them.
-pub fn programs(tenant: &Tenant, session: &Session) -> Vec<(Side, usize, Loaded)> {
+pub fn programs(tenant: &Tenant, session: &Session) -> Vec<(Owner, usize, Loaded)> {
     let operator = lock(&tenant.operator).current.clone();
     let guest = session.attached.clone();
-    let side = |(side, slots): (Side, [Option<Loaded>; _])| {
+    let side = |(side, slots): (Owner, [Option<Loaded>; _])| {
         (0..)
             .zip(slots)
             .filter_map(move |(slot, loaded)| Some((side, slot, loaded?)))
     };
-    [(Side::Operator, operator), (Side::Guest, guest)]
+    [(Owner::Operator, operator), (Owner::Guest, guest)]
         .into_iter()
         .flat_map(side)
         .collect()
 }
 
 /// How a program is named on the command line.
-pub fn place(side: Side, slot: usize) -> String {
+pub fn place(side: Owner, slot: usize) -> String {
     format!(
         "{}/{slot}",
-        if side == Side::Guest {
+        if side == Owner::Guest {
             "guest"
         } else {
             "operator"
@@ -36,11 +36,11 @@ pub fn place(side: Side, slot: usize) -> String {
     )
 }
 
-pub fn program(side: Side, slot: usize, loaded: &Loaded) -> Value {
+pub fn program(side: Owner, slot: usize, loaded: &Loaded) -> Value {
     json!(describe(side, slot, loaded))
 }
 
-fn describe(side: Side, slot: usize, loaded: &Loaded) -> shown::Program {
+fn describe(side: Owner, slot: usize, loaded: &Loaded) -> shown::Program {
     let (built, summary) = (&loaded.built, &loaded.built.summary);
     let pick = |holds, [yes, no]: [&str; 2]| if holds { yes } else { no }.into();
     shown::Program {

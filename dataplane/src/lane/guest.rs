@@ -10,6 +10,7 @@ use weft_abi::queue::{CLOCK_AT, HOST_SLEEPS_AT, LANE_PAGE, MAX_QUEUES};
 use weft_runtime::queue::{Consumer, Producer};
 use weft_runtime::{Lane, Shared};
 
+use super::Chains;
 use crate::claims::Claims;
 use crate::nic::Nic;
 use crate::program::{Attached, Memory};
@@ -23,13 +24,12 @@ pub struct Bells {
     pub call: Option<OwnedFd>,
 }
 
-/// Programs by slot.
-pub type Programs = [Option<Box<Attached>>; MAX_SLOTS];
-
 pub struct Guest {
     /// Keeps the lane's arena and queues mapped.
     pub arena: Option<Memory>,
-    pub programs: Programs,
+    /// The protocols, by slot.
+    pub programs: [Option<Box<Attached>>; MAX_SLOTS],
+    pub chains: Chains,
     pub claims: Arc<Claims>,
     /// One bit for each open outbound queue, and the slot that consumes each.
     pub outbound: u64,
@@ -47,7 +47,8 @@ impl Default for Guest {
     fn default() -> Self {
         Self {
             arena: None,
-            programs: Programs::default(),
+            programs: Default::default(),
+            chains: Chains::default(),
             claims: Arc::default(),
             outbound: 0,
             consumers: [0; _],

@@ -1,59 +1,59 @@
 //! A tenant's share of one worker, and what the worker does on each visit to it.
 
-mod filter;
+mod chains;
 pub mod guest;
 pub mod neighbours;
 pub mod network;
+mod protocols;
 mod source;
 mod stack;
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use weft_abi::control::{Claim, RAW_SLOT};
-use weft_abi::{Address, Counter, Plain};
-use weft_runtime::wire::{self, Ports};
-use weft_runtime::{Frame, Lane, Outbox, Work};
+use weft_abi::{Address, Counter};
+use weft_runtime::{Frame, Lane};
 
-use self::guest::{Guest, Programs};
+use self::guest::Guest;
 use self::network::{Link, Network};
 use crate::bell::Ringer;
+use crate::chain::{Chain, Owner};
 use crate::dpdk::BURST;
-use crate::fabric::QUOTA;
 use crate::health::{FaultWindow, Health};
+use crate::inbox::Side;
 use crate::keys::Rights;
+use crate::schedule::account::{Account, Bill};
 use crate::settings::TenantSettings;
+use crate::tap::{Point, Taps};
+
+/// By [`Side`].
+pub type Chains = [Option<Box<Chain>>; 2];
 
 pub struct LaneState {
     pub lane: Lane<'static>,
+    pub account: Account,
     pub guest: Guest,
-    /// The operator's functions, which see a packet before the guest's do.
-    pub operator: Programs,
-    /// One bit for each of the guest's slots that holds a protocol; and whether any function is on.
+    /// They stand between the guest and the switch. Nothing until they have first been set.
+    pub operator: Option<Chains>,
+    /// The ports of a wire.
+    wire: Option<[usize; 2]>,
+    /// One bit for each of the guest's slots that holds a protocol.
     protocols: u64,
-    has_functions: bool,
+    /// Some chain sees what the guest sends.
+    has_egress: bool,
     pub network: Network,
-    /// The frames of this visit, and room to sort them into. Both are empty between visits.
-    frames: Vec<Frame>,
-    spare: Vec<Frame>,
     /// The outbound queue to start with, so that none starves the rest.
     next_queue: u32,
     /// One bit for each outbound queue that was taken from since the guest was last rung.
     drained: u64,
+    /// How many frames the lane keeps outside its inbox.
+    pub parked: usize,
     health: Arc<Health>,
     window: FaultWindow,
+    /// The faults that have been looked at, or were the operator's.
+    settled_faults: u64,
     rights: Option<Rights>,
-    /// Cycles, scaled by the weight; and the scale, in 65,536ths.
-    pub used: u64,
-    pub scale: u64,
-}
-
-/// Where a frame goes once the functions have passed it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Taker {
-    Protocol(u32),
-    Error(u32),
-    Provider,
+    pub taps: Taps,
 }
 
 /// The set bits of `mask`, from bit `first` on and round again.
@@ -72,8 +72,13 @@ fn faults(lane: &Lane<'_>) -> u64 {
     lane.counters.get(Counter::DropFault) + lane.counters.get(Counter::DropNoFuel)
 }
 
+#[inline(always)]
+fn bytes(frames: &[Frame]) -> u64 {
+    frames.iter().map(|frame| frame.bytes().len() as u64).sum()
+}
+
 impl LaneState {
-    pub fn new(tenant: &TenantSettings, index: usize, health: Arc<Health>) -> Self {
+    pub fn new(tenant: &TenantSettings, index: usize, health: Arc<Health>) -> Box<Self> {
         let addresses: Vec<Address> = tenant
             .addresses
             .iter()
@@ -81,40 +86,44 @@ impl LaneState {
             .collect();
         let mut lane = Lane::new(index as u32, tenant.mtu.into(), tenant.fuel, &addresses);
         lane.random = fastrand::u64(..);
-        Self {
+        Box::new(Self {
             lane,
+            account: Account::default(),
             guest: Guest::default(),
-            operator: Programs::default(),
+            operator: None,
+            wire: tenant.wire,
             protocols: 0,
-            has_functions: false,
+            has_egress: false,
             network: Network::new(tenant),
-            frames: Vec::with_capacity(QUOTA),
-            spare: Vec::with_capacity(QUOTA),
             next_queue: 0,
             drained: 0,
+            parked: 0,
             health,
             window: FaultWindow::new(tenant.max_faults),
+            settled_faults: 0,
             rights: tenant.rights,
-            used: 0,
-            scale: (1 << 16) / u64::from(tenant.weight.max(1)),
-        }
+            taps: Taps::default(),
+        })
+    }
+
+    /// Takes on the settings that can change.
+    pub fn update(&mut self, tenant: &TenantSettings, cycles_per_second: f64) {
+        self.account
+            .set_share(&tenant.share, tenant.lanes, cycles_per_second);
+        self.lane.fuel = tenant.fuel.min(i64::MAX as u64) as i64;
+        self.window = FaultWindow::new(tenant.max_faults);
+        self.network.update(tenant);
     }
 
     /// Must follow any change to the programs.
     pub fn recount(&mut self) {
         let slots = self.guest.programs.iter().enumerate();
-        let protocols = slots.filter(|(_, program)| {
-            program
-                .as_ref()
-                .is_some_and(|program| !program.is_function())
+        self.protocols = slots.fold(0, |mask, (slot, program)| {
+            mask | u64::from(program.is_some()) << slot
         });
-        self.protocols = protocols.fold(0, |mask, (slot, _)| mask | 1 << slot);
-        self.has_functions = self
-            .operator
-            .iter()
-            .chain(&self.guest.programs)
-            .flatten()
-            .any(|program| program.is_function());
+        self.has_egress = [Owner::Operator, Owner::Guest]
+            .into_iter()
+            .any(|owner| self.has_chain(owner, Side::Inside));
     }
 
     /// With protection keys, opens this tenant's arena to the thread and shuts the others.
@@ -130,11 +139,22 @@ impl LaneState {
         self.guest.kick.is_some() && !self.health.is_quarantined()
     }
 
+    /// True if something outside the worker can give the lane work.
+    pub fn has_queues(&self) -> bool {
+        self.guest.kick.is_some() || self.guest.nic.is_some()
+    }
+
+    /// The eventfds that wake the lane.
+    pub fn kicks(&self) -> impl Iterator<Item = &Arc<OwnedFd>> {
+        self.guest.kicks()
+    }
+
     /// How many of the tenant's lanes take packets, as far as this one knows.
     pub fn serving(&self) -> usize {
         match &self.guest.nic {
             Some(nic) => nic.receiving_lanes,
-            None if self.guest.kick.is_some() || self.has_functions => usize::MAX,
+            None if self.has_queues() || self.wire.is_some() => usize::MAX,
+            None if self.has_chain(Owner::Operator, Side::Outside) => usize::MAX,
             None => 0,
         }
     }
@@ -152,21 +172,18 @@ impl LaneState {
 
     /// When, on the worker's clock, the lane next has work that nothing will wake the worker for.
     #[inline(always)]
-    pub fn next_due(&mut self) -> Option<u64> {
-        let mut due = self.network.next_retry();
+    fn next_due(&mut self) -> u64 {
+        let mut due = self.network.next_retry().unwrap_or(u64::MAX);
         for slot in bits(if self.is_running() { self.protocols } else { 0 }, 0) {
             let Some(program) = &mut self.guest.programs[slot] else {
                 continue;
             };
-            let timer = program
-                .slot
-                .timers
-                .next_due()
-                .map(|due| due.saturating_sub_signed(self.guest.clock_offset));
-            due = [due, timer, program.slot.deferred.then_some(0)]
-                .into_iter()
-                .flatten()
-                .min();
+            if program.slot.deferred {
+                return 0;
+            }
+            if let Some(timer) = program.slot.timers.next_due() {
+                due = due.min(timer.saturating_sub_signed(self.guest.clock_offset));
+            }
         }
         due
     }
@@ -182,209 +199,157 @@ impl LaneState {
             .fold(0, |mask, queue| mask | 1 << queue)
     }
 
-    /// Runs a burst of each kind of work. `index` is the lane's place in the worker.
-    pub fn visit(&mut self, link: &mut Link<'_>, index: usize, ready: u64) {
-        self.lane.now = link.now.saturating_add_signed(self.guest.clock_offset);
-        let is_running = self.is_running();
-        if is_running {
-            guest::record_clock(&self.lane);
+    /// The ready queues, if the lane has any work that its caps allow; or else when to look again.
+    #[inline(always)]
+    pub fn find_work(&mut self, link: &Link<'_>, index: usize) -> Result<u64, u64> {
+        let (visit_at, receive_at) = self.account.allowed_at();
+        if visit_at > link.now {
+            return Err(visit_at);
         }
-        let inbox = &mut link.fabric.inboxes[index];
-        std::mem::swap(&mut inbox.frames, &mut self.frames);
-        self.lane
-            .counters
-            .add(Counter::Received, self.frames.len() as u64);
-        self.lane
-            .counters
-            .add(Counter::DropQuota, std::mem::take(&mut inbox.over_quota));
-        if self.has_functions {
-            self.filter(link, true);
-        }
-        let faults_before = faults(&self.lane);
-        if is_running {
-            self.run_guest(link, ready);
-        } else if self.guest.nic.is_some() {
-            self.run_nic(link, ready);
+        self.open_arena();
+        let ready = self.ready_queues();
+        let receive_at = if link.fabric.inboxes[index].is_empty() {
+            u64::MAX
         } else {
-            self.turn_away(link);
+            receive_at
+        };
+        if ready != 0 || receive_at <= link.now {
+            return Ok(ready);
         }
-        if self.network.next_retry().is_some_and(|due| due <= link.now) {
-            self.network.retry(link, &mut self.lane.counters);
+        match self.next_due().min(receive_at) {
+            due if due > link.now => Err(due),
+            _ => Ok(0),
         }
-        let faulted = faults(&self.lane) - faults_before;
-        if faulted > 0 && self.window.is_overrun(faulted, link.now) {
-            self.health.quarantine();
+    }
+
+    /// Runs a burst of each kind of work. `index` is the lane's number. Beside the bill come the
+    /// counts of the frames that the inbox gave, and that it had refused.
+    pub fn visit(&mut self, link: &mut Link<'_>, index: usize, ready: u64) -> (Bill, [u64; 2]) {
+        const TALLIED: [Counter; 6] = [
+            Counter::Received,
+            Counter::Consumed,
+            Counter::TimersFired,
+            Counter::Sent,
+            Counter::ReceivedBytes,
+            Counter::SentBytes,
+        ];
+        let before = TALLIED.map(|counter| self.lane.counters.get(counter));
+        let refused = link.fabric.inboxes.take_over_quota(index);
+        self.lane.counters.add(Counter::DropQuota, refused);
+        self.lane.now = link.now.saturating_add_signed(self.guest.clock_offset);
+        self.lane.burst = self.account.burst.min(BURST);
+
+        let mut frames = std::mem::take(&mut link.fabric.scratch.incoming);
+        match self.wire {
+            Some(ports) => self.run_wire(link, index, ports, &mut frames),
+            None => self.run_tenant(link, index, ready, &mut frames),
         }
+        link.fabric.scratch.incoming = frames;
         if !self.lane.trace.lines().is_empty() {
             self.health.call_for_attention();
+        }
+
+        let [received, consumed, fired, sent, received_bytes, sent_bytes] =
+            std::array::from_fn(|at| self.lane.counters.get(TALLIED[at]) - before[at]);
+        let items = sent.max(received + consumed + fired);
+        let bill = Bill {
+            items,
+            received_bytes,
+            sent_bytes,
+            ..Bill::default()
+        };
+        (bill, [received, refused])
+    }
+
+    /// Fills `frames` from the inbox, as far as the burst and the caps allow.
+    #[inline(always)]
+    fn receive(&mut self, link: &mut Link<'_>, index: usize, side: Side, frames: &mut Vec<Frame>) {
+        if link.fabric.inboxes[index].len(side) > 0 && self.account.allowed_at().1 <= link.now {
+            link.fabric
+                .inboxes
+                .take(index, side, self.account.burst, frames);
+            self.lane
+                .counters
+                .add(Counter::Received, frames.len() as u64);
+            self.lane
+                .counters
+                .add(Counter::ReceivedBytes, bytes(frames));
+            self.taps.see(Point::Received, frames);
         }
     }
 
     #[inline(always)]
-    fn run_guest(&mut self, link: &mut Link<'_>, ready: u64) {
-        if self.has_functions {
-            self.filter(link, false);
+    fn run_tenant(
+        &mut self,
+        link: &mut Link<'_>,
+        index: usize,
+        ready: u64,
+        frames: &mut Vec<Frame>,
+    ) {
+        let is_running = self.is_running();
+        if is_running {
+            guest::record_clock(&self.lane);
         }
-        if !self.frames.is_empty() {
-            self.deliver(link);
+        self.receive(link, index, Side::Outside, frames);
+        self.filter(link, (Owner::Operator, Side::Outside), frames);
+        // What the guest's own egress chain bounced has never left it.
+        if link.fabric.inboxes[index].len(Side::Inside) > 0 {
+            link.fabric
+                .inboxes
+                .take(index, Side::Inside, self.account.burst, frames);
         }
-        let sent = self.lane.counters.get(Counter::Sent);
-        for queue in bits(ready, self.next_queue) {
-            match self.guest.consumers[queue] {
-                slot if slot == RAW_SLOT as u8 => self.run_raw(link, queue),
-                slot => self.run(link, slot.into(), Work::Queue(queue)),
-            }
-            self.drained |= 1 << queue;
-            self.next_queue = (queue as u32 + 1) % 64;
-            if self.lane.counters.get(Counter::Sent) - sent >= Outbox::SENT as u64 {
-                break;
-            }
+        if is_running {
+            self.filter(link, (Owner::Guest, Side::Outside), frames);
+            self.run_protocols(link, frames, ready);
+        } else if self.guest.nic.is_some() {
+            self.run_nic(link, frames, ready);
+        } else if !frames.is_empty() {
+            self.turn_away(link, frames);
         }
-        for slot in bits(self.protocols, 0) {
-            let now = self.lane.now;
-            let timers = self.guest.programs[slot]
-                .as_mut()
-                .and_then(|program| program.slot.timers.next_due());
-            if timers.is_some_and(|due| due <= now) {
-                self.run(link, slot, Work::Timers);
-            }
-            if self.guest.programs[slot]
-                .as_ref()
-                .is_some_and(|program| program.slot.deferred)
-            {
-                self.run(link, slot, Work::Flush);
-            }
+        if self.network.next_retry().is_some_and(|due| due <= link.now) {
+            self.network.retry(link, &mut self.lane.counters);
         }
-    }
-
-    fn filter(&mut self, link: &mut Link<'_>, operators: bool) {
-        let programs = if operators {
-            &mut self.operator
-        } else {
-            &mut self.guest.programs
-        };
-        for function in programs
-            .iter_mut()
-            .flatten()
-            .filter(|program| program.is_function())
-        {
-            filter::filter(
-                function,
-                (&mut self.lane, &mut self.network),
-                link,
-                &mut self.frames,
-                &mut self.spare,
-            );
+        let parked = self.network.parked();
+        link.fabric
+            .inboxes
+            .recount(std::mem::replace(&mut self.parked, parked), parked);
+        let faulted = faults(&self.lane) - self.settled_faults;
+        self.settled_faults += faulted;
+        if faulted > 0 && self.window.is_overrun(faulted, link.now) {
+            self.health.quarantine();
         }
     }
 
     /// Without a guest, the tenant's addresses answer only if the operator has functions there.
-    #[cold]
-    fn turn_away(&mut self, link: &mut Link<'_>) {
-        let answers = self.operator.iter().any(Option::is_some);
-        for frame in self.frames.drain(..) {
-            if !(answers && self.network.answer(link, &frame, &mut self.lane.counters)) {
+    fn turn_away(&mut self, link: &mut Link<'_>, frames: &mut Vec<Frame>) {
+        let answers = self.has_chain(Owner::Operator, Side::Outside);
+        for frame in frames.drain(..) {
+            if !(answers && self.answer(link, &frame)) {
                 self.lane.counters.add(Counter::DropDetached, 1);
             }
             link.fabric.recycle(frame);
         }
     }
 
-    /// Runs one burst of a protocol, and sends on what it built.
-    #[inline(always)]
-    fn run(&mut self, link: &mut Link<'_>, slot: usize, work: Work<'_, '_>) {
-        let Some(Some(program)) = self.guest.programs.get_mut(slot) else {
-            return;
-        };
-        link.fabric.refill();
-        program.run(&mut self.lane, &mut link.fabric.outbox, work);
+    /// Deals with a frame if it is the provider's business, and says whether it was.
+    fn answer(&mut self, link: &mut Link<'_>, frame: &Frame) -> bool {
+        let is_answered = self.network.answer(link, frame, &mut self.lane.counters);
         if link.fabric.outbox.has_sent() {
             self.send_built(link);
         }
-    }
-
-    fn send_built(&mut self, link: &mut Link<'_>) {
-        self.spare.extend(link.fabric.outbox.drain());
-        for frame in self.spare.drain(..) {
-            self.network.send(link, frame, &mut self.lane.counters);
-        }
-    }
-
-    /// `last` is the claim that the frame before matched.
-    #[inline(always)]
-    fn taker(&self, frame: &Frame, last: &mut Option<Claim>) -> Taker {
-        if frame.is(Frame::OPAQUE) || !frame.is(Frame::IPV4 | Frame::IPV6) {
-            return Taker::Provider;
-        }
-        if matches!(frame.protocol, wire::PROTOCOL_ICMP | wire::PROTOCOL_ICMPV6) {
-            let quoted = frame
-                .quote()
-                .filter(|_| crate::discovery::checksum_is_right(frame))
-                .and(frame.flow());
-            let claim = quoted
-                .and_then(|(protocol, flow)| self.guest.claims.find(protocol, flow.local_port));
-            return claim.map_or(Taker::Provider, |claim| Taker::Error(claim.slot));
-        }
-        let port = Ports::read(frame.transport(), 0)
-            .map_or(0, |ports| u16::from_be_bytes(ports.destination));
-        if !last.is_some_and(|claim| {
-            claim.protocol == frame.protocol.into()
-                && (claim.first_port..=claim.last_port).contains(&port)
-        }) {
-            *last = self.guest.claims.find(frame.protocol, port).copied();
-        }
-        last.map_or(Taker::Provider, |claim| Taker::Protocol(claim.slot))
-    }
-
-    /// Hands each run of frames with one taker to it, in order.
-    fn deliver(&mut self, link: &mut Link<'_>) {
-        let mut frames = std::mem::take(&mut self.frames);
-        let (mut rest, mut last) = (&mut frames[..], None);
-        while let Some(first) = rest.first() {
-            let taker = self.taker(first, &mut last);
-            let alike = rest
-                .iter()
-                .take(BURST)
-                .skip(1)
-                .take_while(|frame| self.taker(frame, &mut last) == taker)
-                .count();
-            let (run, after) = rest.split_at_mut(1 + alike);
-            match taker {
-                Taker::Protocol(slot) => self.run(link, slot as usize, Work::Packets(run)),
-                Taker::Error(slot) => self.run(link, slot as usize, Work::Errors(run)),
-                Taker::Provider => run
-                    .iter_mut()
-                    .for_each(|frame| self.take_unclaimed(link, frame)),
-            }
-            rest = after;
-        }
-        frames
-            .drain(..)
-            .for_each(|frame| link.fabric.recycle(frame));
-        self.frames = frames;
-    }
-
-    fn take_unclaimed(&mut self, link: &mut Link<'_>, frame: &mut Frame) {
-        if !self.network.answer(link, frame, &mut self.lane.counters) {
-            self.pass_up(frame);
-        }
+        is_answered
     }
 
     #[inline(always)]
     pub fn may_need_ringing(&self) -> bool {
-        self.lane.pushed | self.drained != 0
-            || self
-                .guest
-                .nic
-                .as_ref()
-                .is_some_and(|nic| nic.may_need_ringing)
+        let nic = self.guest.nic.as_ref();
+        self.lane.pushed | self.drained != 0 || nic.is_some_and(|nic| nic.may_need_ringing)
     }
 
-    /// Rings the guest if it sleeps on a queue that has changed. A full fence must come first.
-    pub fn ring(&mut self, ringer: &mut Ringer) {
-        if let Some(nic) = &mut self.guest.nic {
-            self.lane.counters.add(Counter::Wakeups, nic.ring(ringer));
-        }
+    /// Rings the guest if it sleeps on a queue that has changed, and returns how many times. A full
+    /// fence must come first.
+    pub fn ring(&mut self, ringer: &mut Ringer) -> u64 {
+        let mut count = self.guest.nic.as_mut().map_or(0, |nic| nic.ring(ringer));
         let inbound = bits(std::mem::take(&mut self.lane.pushed), 0)
             .map(|queue| self.lane.inbound[queue].ring());
         let outbound = bits(std::mem::take(&mut self.drained), 0)
@@ -395,7 +360,9 @@ impl LaneState {
             .count();
         if let Some(call) = self.guest.call.as_ref().filter(|_| sleepers > 0) {
             ringer.ring(call.as_fd());
-            self.lane.counters.add(Counter::Wakeups, 1);
+            count += 1;
         }
+        self.lane.counters.add(Counter::Wakeups, count);
+        count
     }
 }

@@ -17,6 +17,7 @@ pub struct Network {
     port: Option<usize>,
     mac: Mac,
     addresses: Vec<IpNet>,
+    extra_addresses: Vec<Address>,
     gateways: Vec<IpAddr>,
     neighbours: Neighbours,
     /// The last destination and its route, since packets come in runs.
@@ -44,16 +45,51 @@ pub struct Link<'l> {
 
 impl Network {
     pub fn new(tenant: &TenantSettings) -> Self {
-        let (addresses, gateways) = (tenant.addresses.clone(), tenant.gateways.clone());
         Self {
             port: tenant.port,
             mac: tenant.mac,
-            addresses,
-            gateways,
+            addresses: tenant.addresses.clone(),
+            extra_addresses: Vec::new(),
+            gateways: Vec::new(),
             neighbours: Neighbours::new(),
             last: None,
             must_announce: false,
         }
+    }
+
+    /// Takes on the settings that can change.
+    pub fn update(&mut self, tenant: &TenantSettings) {
+        let extra = tenant.extra_addresses.iter();
+        self.extra_addresses = extra.map(|&address| address.into()).collect();
+        self.gateways.clone_from(&tenant.gateways);
+        self.forget_route();
+    }
+
+    /// Must follow a change of switch.
+    pub fn forget_route(&mut self) {
+        self.last = None;
+    }
+
+    pub fn mac(&self) -> Mac {
+        self.mac
+    }
+
+    /// How many frames wait for a neighbour's answer.
+    #[inline(always)]
+    pub fn parked(&self) -> usize {
+        self.neighbours.waiting.len()
+    }
+
+    pub fn take_parked(&mut self) -> impl Iterator<Item = Frame> {
+        self.neighbours
+            .waiting
+            .drain(..)
+            .map(|waiting| waiting.frame)
+    }
+
+    /// True for the addresses that only the operator's chains may use.
+    pub fn is_extra(&self, address: Address) -> bool {
+        self.extra_addresses.contains(&address)
     }
 
     pub fn owns(&self, address: Address) -> bool {
@@ -141,7 +177,11 @@ impl Network {
             next.frame.set_macs(mac, self.mac);
             return link.fabric.send_to_port(port, next.frame);
         }
-        self.neighbours.hold(next, link.now).map_err(|frame| {
+        let held = match link.fabric.inboxes.room_after(self.parked()) {
+            0 => Err(next.frame),
+            _ => self.neighbours.hold(next, link.now),
+        };
+        held.map_err(|frame| {
             link.fabric.recycle(frame);
             Counter::DropNoNeighbour
         })
@@ -234,13 +274,14 @@ impl Network {
             self.retry(link, counters);
         }
         // A function may have rewritten the question.
-        if message.is_question && self.owns(message.target) {
+        if message.is_question && (self.owns(message.target) || self.is_extra(message.target)) {
             self.tell(link, port, message.answer(self.mac), message.sender_mac);
         }
         true
     }
 
-    /// Deals with a frame if it is the provider's business, and says whether it was.
+    /// Deals with a frame if it is the provider's business, and says whether it was. The answer to a
+    /// ping is left in the outbox.
     pub fn answer(&mut self, link: &mut Link<'_>, frame: &Frame, counters: &mut Counters) -> bool {
         if self.answer_discovery(link, frame, counters) {
             return true;
@@ -253,7 +294,10 @@ impl Network {
         };
         link.fabric.refill();
         match link.fabric.outbox.take() {
-            Some(buffer) => self.send(link, discovery::answer_ping(frame, ip, buffer), counters),
+            Some(buffer) => link
+                .fabric
+                .outbox
+                .send(discovery::answer_ping(frame, ip, buffer)),
             None => counters.add(Counter::DropNoBuffer, 1),
         }
         true

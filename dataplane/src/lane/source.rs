@@ -6,6 +6,7 @@ use weft_runtime::Frame;
 use weft_runtime::wire::{self, Ipv4, Ipv6, NETWORK_AT};
 
 use super::network::Network;
+use crate::chain::Owner;
 
 const IPV6_FRAGMENT: u8 = 44;
 /// The size of an ICMP header, after which an error quotes a packet.
@@ -21,12 +22,14 @@ layout! {
     }
 }
 
-/// Passes a parsed frame that the tenant may send.
+/// Passes a parsed frame that the guest, or the operator on its behalf, may send.
 #[inline(always)]
-pub fn check(frame: &Frame, network: &Network, mtu: usize) -> Result<(), Counter> {
+pub fn check(frame: &Frame, network: &Network, sender: Owner, mtu: usize) -> Result<(), Counter> {
+    let owns =
+        |address| network.owns(address) || sender == Owner::Operator && network.is_extra(address);
     let is_allowed = frame.ip().is_some_and(|ip| {
-        network.owns(ip.source)
-            && (!is_provider_protocol(ip.protocol) || is_harmless(frame, network) == Some(true))
+        owns(ip.source)
+            && (!is_provider_protocol(ip.protocol) || is_harmless(frame, owns) == Some(true))
     });
     if !is_allowed {
         return Err(Counter::DropForbidden);
@@ -40,7 +43,7 @@ pub fn check(frame: &Frame, network: &Network, mtu: usize) -> Result<(), Counter
 /// Of the provider's protocols, a tenant may send fragments, echoes, and errors about packets that
 /// were sent to it. The rest could redirect a neighbour, or break another tenant's flows.
 #[inline(never)]
-fn is_harmless(frame: &Frame, network: &Network) -> Option<bool> {
+fn is_harmless(frame: &Frame, owns: impl Fn(Address) -> bool) -> Option<bool> {
     let is_v4 = frame.is(Frame::IPV4);
     let (protocol, offset, message) = if is_v4 {
         let fragment = u16::from_be_bytes(Ipv4::read(frame.bytes(), NETWORK_AT)?.fragment);
@@ -70,5 +73,5 @@ fn is_harmless(frame: &Frame, network: &Network) -> Option<bool> {
         }
         _ => return None,
     };
-    Some(network.owns(about))
+    Some(owns(about))
 }

@@ -9,14 +9,15 @@ use weft_runtime::wire::Mac;
 use weft_runtime::{Buffer, Frame};
 
 use super::network::Link;
-use super::{LaneState, bits, source};
+use super::{LaneState, bits};
+use crate::chain::Owner;
 use crate::dhcp;
 use crate::discovery::Message;
-use crate::dpdk::BURST;
+
 use crate::nic::offload;
 
 /// What the guest is told for every address but its own.
-const ANY_NEIGHBOUR: Mac = *b"\x02weft\x00";
+pub const ANY_NEIGHBOUR: Mac = *b"\x02weft\x00";
 
 impl LaneState {
     /// Gives the guest a copy of the frame.
@@ -39,7 +40,7 @@ impl LaneState {
             });
     }
 
-    /// Sends on a parsed frame of the guest's, or answers it.
+    /// Puts a parsed frame of the guest's in the outbox, or answers it.
     #[inline(always)]
     fn pass_down(&mut self, link: &mut Link<'_>, frame: Frame) {
         let wants_lease = self.guest.nic.is_some() && dhcp::is_request(&frame);
@@ -47,16 +48,9 @@ impl LaneState {
             self.answer_guest(link, &frame);
             return link.fabric.recycle(frame);
         }
-        let counters = &mut self.lane.counters;
-        match source::check(&frame, &self.network, self.lane.mtu as usize) {
-            Ok(()) => {
-                counters.add(Counter::Sent, 1);
-                self.network.send(link, frame, counters);
-            }
-            Err(reason) => {
-                counters.add(reason, 1);
-                link.fabric.recycle(frame);
-            }
+        if let Some(frame) = self.check(link, frame, Owner::Guest) {
+            self.lane.counters.add(Counter::Sent, 1);
+            link.fabric.outbox.send(frame);
         }
     }
 
@@ -97,9 +91,9 @@ impl LaneState {
         mut next: impl FnMut(&mut Self, &mut Frame) -> Result<bool, Counter>,
     ) {
         link.fabric.refill();
-        for _ in 0..BURST {
+        for _ in 0..self.lane.burst {
             let Some(buffer) = link.fabric.outbox.take() else {
-                return;
+                break;
             };
             let mut frame = Frame::new(buffer, Buffer::FRAME);
             match next(self, &mut frame) {
@@ -107,21 +101,24 @@ impl LaneState {
                     self.lane.counters.add(Counter::Consumed, 1);
                     self.pass_down(link, frame);
                 }
-                Ok(false) => return link.fabric.recycle(frame),
+                Ok(false) => {
+                    link.fabric.recycle(frame);
+                    break;
+                }
                 Err(reason) => {
                     self.lane.counters.add(reason, 1);
                     link.fabric.recycle(frame);
                     if reason == Counter::DropQueueCorrupt {
-                        return;
+                        break;
                     }
                 }
             }
         }
+        self.send_built(link);
     }
 
     /// A visit to a lane whose guest has a virtio-net device.
-    pub(super) fn run_nic(&mut self, link: &mut Link<'_>, ready: u64) {
-        let mut frames = std::mem::take(&mut self.frames);
+    pub(super) fn run_nic(&mut self, link: &mut Link<'_>, frames: &mut Vec<Frame>, ready: u64) {
         for mut frame in frames.drain(..) {
             if !self
                 .network
@@ -131,7 +128,7 @@ impl LaneState {
             }
             link.fabric.recycle(frame);
         }
-        self.frames = frames;
+
         for queue in bits(ready, self.next_queue).take(2) {
             self.next_queue = (queue as u32 + 1) % 64;
             self.take_burst(link, |state, frame| {

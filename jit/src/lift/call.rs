@@ -109,7 +109,7 @@ impl Lifter<'_, '_> {
             .map(|map| format!("i64 {}", Op::map_cost(helper, map.shape)))
             .collect();
         self.module.declarations.insert(format!(
-            "{table} = constant [{} x i64] [{}]",
+            "{table} = internal constant [{} x i64] [{}]",
             costs.len(),
             costs.join(", ")
         ));

@@ -191,7 +191,7 @@ impl Module<'_> {
         }
         let parameters = "ptr nonnull %run, ptr nonnull %stack, i64 %pointer, i64 %size";
         self.functions += &format!(
-            "define ptr {name}({parameters}) nounwind {{\n{}fault:\nret ptr null\n}}\n",
+            "define internal ptr {name}({parameters}) nounwind {{\n{}fault:\nret ptr null\n}}\n",
             body.text
         );
         self.resolvers.insert(search.clone(), name.clone());

@@ -17,6 +17,7 @@ macro_rules! value {
 }
 
 mod call;
+pub mod chain;
 mod memory;
 mod ops;
 
@@ -29,6 +30,8 @@ use weft_admission::isa::Op;
 use weft_admission::{Program, Role};
 
 use crate::Options;
+
+const METADATA: &str = "!0 = !{!\"branch_weights\", i32 100000, i32 1}\n!1 = !{}\n";
 
 #[derive(Clone, Copy)]
 pub struct Style {
@@ -98,47 +101,52 @@ struct Module<'p> {
     inline_calls: usize,
 }
 
+/// The whole of a program's image.
 pub fn lift(program: &Program, style: Style) -> String {
-    let mut module = Module {
-        program,
-        style,
-        declarations: BTreeSet::new(),
-        functions: String::new(),
-        resolvers: HashMap::new(),
-        inline_calls: 64,
-    };
-    module.maps();
+    let mut module = Module::new(program, style);
     let names = ["rx", "queue", "timer", "flush", "error"];
     for (event, name) in Event::ALL.into_iter().zip(names) {
-        let entry = program
-            .entries()
-            .iter()
-            .position(|entry| entry.role == Role::Handler(event));
-        module.export(
-            name,
-            entry,
-            if matches!(event, Event::Receive | Event::Queue) {
-                DROP
-            } else {
-                DONE
-            },
-        );
+        let mut entries = program.entries().iter();
+        let entry = entries.position(|entry| entry.role == Role::Handler(event));
+        let default = match event {
+            Event::Receive | Event::Queue => DROP,
+            _ => DONE,
+        };
+        module.export(name, entry, default);
     }
-    let summary = program.summary();
-    module.export(
-        "packet",
-        Some(summary.main).filter(|_| summary.is_function),
-        Verdict::Aborted as u64,
-    );
-    let declarations: String = module
-        .declarations
-        .into_iter()
-        .map(|line| line + "\n")
-        .collect();
-    declarations + &module.functions + "!0 = !{!\"branch_weights\", i32 100000, i32 1}\n!1 = !{}\n"
+    module.export_function("packet");
+    module.finish()
 }
 
-impl Module<'_> {
+impl<'p> Module<'p> {
+    fn new(program: &'p Program, style: Style) -> Self {
+        let mut module = Self {
+            program,
+            style,
+            declarations: BTreeSet::new(),
+            functions: String::new(),
+            resolvers: HashMap::new(),
+            inline_calls: 64,
+        };
+        module.maps();
+        module
+    }
+
+    fn finish(self) -> String {
+        let declarations: String = self
+            .declarations
+            .into_iter()
+            .map(|line| line + "\n")
+            .collect();
+        declarations + &self.functions + METADATA
+    }
+
+    fn export_function(&mut self, name: &str) {
+        let summary = self.program.summary();
+        let main = Some(summary.main).filter(|_| summary.is_function);
+        self.export(name, main, Verdict::Aborted as u64);
+    }
+
     /// Defines `@maps`, a `MapArgument` for each map; and the memory of the constant ones.
     fn maps(&mut self) {
         let maps = &self.program.summary().maps;
@@ -162,12 +170,12 @@ impl Module<'_> {
                     .collect();
                 let length = map.initial.len();
                 self.declarations.insert(format!(
-                    "@constants{index} = constant [{length} x i8] c\"{bytes}\", align 64"
+                    "@constants{index} = internal constant [{length} x i8] c\"{bytes}\", align 64"
                 ));
             }
         }
         self.declarations.insert(format!(
-            "@maps = constant [{} x [5 x i32]] [{}]",
+            "@maps = internal constant [{} x [5 x i32]] [{}]",
             rows.len(),
             rows.join(", ")
         ));

@@ -69,7 +69,7 @@ pub fn lift_entry(module: &mut Module<'_>, index: usize) {
         .collect();
     let text = lifter.body.text;
     module.functions += &format!(
-        "define i64 @entry{index}(ptr %run, ptr %chain) nounwind alwaysinline \
+        "define internal i64 @entry{index}(ptr %run, ptr %chain) nounwind alwaysinline \
          {{\n{variables}{text}}}\n"
     );
 }

@@ -1,0 +1,152 @@
+//! A chain on one lane, and how a burst runs through it.
+//!
+//! A joint image takes each packet through every function, to its exit. Until that is compiled, the
+//! functions' own images take the burst in turn.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use weft_runtime::chain::{self, Hops, MAX_NODES, Next};
+use weft_runtime::{Frame, Lane, Outbox, Packet, Slot, Work};
+
+use crate::dpdk::BURST;
+use crate::inbox::Side;
+use crate::program::{Code, Joint, Memory};
+use crate::tap::{Point, Taps};
+
+/// Whose a chain or a program is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    Operator,
+    Guest,
+}
+
+/// Which of a lane's four chains.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub owner: Owner,
+    pub side: Side,
+}
+
+/// One function of a chain.
+#[derive(Clone)]
+pub struct Node {
+    pub code: Arc<Code>,
+    /// Every lane's copy of each map.
+    pub maps: Vec<Memory>,
+    pub hops: Hops,
+    /// The chain from here on, as one image.
+    pub joint: Option<Arc<Joint>>,
+}
+
+pub struct Chain {
+    nodes: Vec<Node>,
+    /// One for each node. They point into its maps.
+    slots: Vec<Slot<'static>>,
+    has_rings: bool,
+}
+
+impl Chain {
+    /// Nothing if a map does not fit, an edge leads backwards, or a joint image is another's.
+    pub fn new(nodes: &[Node], lane: usize) -> Option<Box<Self>> {
+        let is_sound = |(index, node): (usize, &Node)| {
+            let leads_on = |&next: &Next| (index + 1..nodes.len()).contains(&next.into());
+            let codes = nodes.iter().map(|node| &*node.code);
+            node.hops
+                .iter()
+                .all(|next| leads_on(next) || *next >= chain::FAULT)
+                && node.joint.as_ref().is_none_or(|joint| joint.fits(codes))
+        };
+        let is_sized = (1..=MAX_NODES).contains(&nodes.len());
+        (is_sized && nodes.iter().enumerate().all(is_sound)).then_some(())?;
+        let slots = nodes.iter().map(|node| node.code.slot(&node.maps, lane));
+        Some(Box::new(Self {
+            slots: slots.collect::<Option<_>>()?,
+            has_rings: nodes.iter().any(|node| node.code.has_rings()),
+            nodes: nodes.to_vec(),
+        }))
+    }
+
+    /// Takes up to a burst of frames to their exits, and notes those in `exits`.
+    #[inline(always)]
+    pub fn run(
+        &mut self,
+        (lane, outbox, taps): (&mut Lane<'static>, &mut Outbox, &mut Taps),
+        place: Place,
+        frames: &mut [Frame],
+        exits: &mut [Next],
+    ) {
+        let is_watched = taps.watches_edges(place);
+        let mut node = match is_watched {
+            false => self.step::<true>((lane, outbox), (0, false), frames, exits),
+            true => {
+                exits.fill(0);
+                0
+            }
+        };
+        while usize::from(node) < self.nodes.len() {
+            let before = is_watched
+                .then(|| std::array::from_fn::<_, BURST, _>(|at| exits.get(at) == Some(&node)));
+            let next = self.step::<false>((lane, outbox), (node, is_watched), frames, exits);
+            for at in (0..frames.len()).filter(|&at| before.is_some_and(|before| before[at])) {
+                taps.see(Point::Edge(place, node, exits[at]), &frames[at..=at]);
+            }
+            node = next;
+        }
+        if self.has_rings {
+            self.slots.iter_mut().for_each(Slot::publish);
+        }
+    }
+
+    /// Runs the frames that are at `node`, or `ALL`, and returns the lowest place of any frame.
+    #[inline(always)]
+    fn step<const ALL: bool>(
+        &mut self,
+        (lane, outbox): (&mut Lane<'static>, &mut Outbox),
+        (node, is_alone): (Next, bool),
+        frames: &mut [Frame],
+        places: &mut [Next],
+    ) -> Next {
+        let (mut room, mut count) = ([const { MaybeUninit::<Packet<'_>>::uninit() }; BURST], 0);
+        for (frame, &place) in frames.iter_mut().zip(&*places).take(BURST) {
+            if ALL || place == node {
+                // SAFETY: the frame is next used below, when only its packet's results are read.
+                room[count].write(unsafe { frame.lend() });
+                count += 1;
+            }
+        }
+        // SAFETY: so many were written.
+        let packets = unsafe { room[..count].assume_init_mut() };
+        let Node {
+            code, hops, joint, ..
+        } = &self.nodes[usize::from(node)];
+        let joint = joint.as_ref().and_then(|joint| joint.entry_points());
+        // SAFETY: the code is alive, and `new` checked the maps against its shapes.
+        let hops = unsafe {
+            match joint.filter(|_| !is_alone) {
+                Some(joint) => {
+                    joint.run_chain(lane, &mut self.slots, outbox, packets);
+                    None
+                }
+                None => {
+                    let slot = &mut self.slots[usize::from(node)];
+                    code.entry_points()
+                        .run(lane, slot, outbox, Work::Filter(packets));
+                    Some(hops)
+                }
+            }
+        };
+        let (mut packets, mut lowest) = (packets.iter(), chain::OUT);
+        for (frame, place) in frames.iter_mut().zip(places) {
+            if (ALL || *place == node)
+                && let Some(packet) = packets.next()
+            {
+                frame.take_back(packet);
+                *place = packet.next(hops);
+            }
+            lowest = lowest.min(*place);
+        }
+        lowest
+    }
+}

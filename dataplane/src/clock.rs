@@ -1,0 +1,38 @@
+//! The dataplane's time.
+
+/// Nanoseconds since the dataplane started, from the time-stamp counter.
+#[derive(Clone)]
+pub struct Clock {
+    counter: quanta::Clock,
+    origin: u64,
+}
+
+impl Clock {
+    pub fn new() -> Self {
+        let counter = quanta::Clock::new();
+        Self {
+            origin: counter.raw(),
+            counter,
+        }
+    }
+
+    #[inline(always)]
+    pub fn cycles(&self) -> u64 {
+        self.counter.raw()
+    }
+
+    /// The time at which [`Clock::cycles`] was `stamp`.
+    #[inline(always)]
+    pub fn time_of(&self, stamp: u64) -> u64 {
+        self.counter.delta_as_nanos(self.origin, stamp)
+    }
+
+    pub fn now(&self) -> u64 {
+        self.time_of(self.cycles())
+    }
+
+    pub fn cycles_per_second(&self) -> f64 {
+        const MANY: u64 = 1 << 32;
+        MANY as f64 * 1e9 / self.counter.delta_as_nanos(0, MANY) as f64
+    }
+}

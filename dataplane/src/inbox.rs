@@ -1,0 +1,178 @@
+//! The frames that wait for a worker's lanes.
+//!
+//! They share the worker's buffers. An inbox may grow only while several times its length is still
+//! free, so the fullest are refused first and a quiet lane always finds room.
+
+use weft_runtime::Frame;
+
+/// The most frames that wait for one lane, from one side.
+pub const QUOTA: usize = 512;
+/// The frames that all of a worker's lanes share.
+pub const SHARED: usize = 12 << 10;
+/// What a lane may hold whatever the others do.
+pub const RESERVED: usize = 8;
+
+/// Which way a frame is going.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// From the switch, or a wire's first port.
+    Outside = 0,
+    /// From the guest, or a wire's second port.
+    Inside = 1,
+}
+
+impl Side {
+    pub const BOTH: [Self; 2] = [Self::Outside, Self::Inside];
+
+    #[inline(always)]
+    pub fn other(self) -> Self {
+        Self::BOTH[self as usize ^ 1]
+    }
+}
+
+#[derive(Default)]
+pub struct Inbox {
+    sides: [Vec<Frame>; 2],
+    /// Frames that were dropped since the lane last looked.
+    pub over_quota: u64,
+    is_awake: bool,
+}
+
+impl Inbox {
+    pub fn with_room() -> Self {
+        Self {
+            sides: [(); 2].map(|()| Vec::with_capacity(QUOTA)),
+            ..Self::default()
+        }
+    }
+
+    #[inline(always)]
+    pub fn len(&self, side: Side) -> usize {
+        self.sides[side as usize].len()
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.sides.iter().all(Vec::is_empty)
+    }
+
+    fn total(&self) -> usize {
+        self.sides.iter().map(Vec::len).sum()
+    }
+
+    pub fn into_sides(self) -> [Vec<Frame>; 2] {
+        self.sides
+    }
+}
+
+#[derive(Default)]
+pub struct Inboxes {
+    /// By the lanes' numbers, which are the same on every worker.
+    all: Vec<Inbox>,
+    /// The lanes that the worker looks at in every round.
+    pub awake: Vec<usize>,
+    /// The frames in the inboxes, and those that lanes keep elsewhere.
+    held: usize,
+}
+
+impl std::ops::Index<usize> for Inboxes {
+    type Output = Inbox;
+
+    #[inline(always)]
+    fn index(&self, lane: usize) -> &Inbox {
+        &self.all[lane]
+    }
+}
+
+impl Inboxes {
+    /// How many more frames may join `len` that a lane already keeps in one place.
+    #[inline(always)]
+    pub fn room_after(&self, len: usize) -> usize {
+        let free = SHARED.saturating_sub(self.held);
+        (free / 4).clamp(RESERVED, QUOTA).saturating_sub(len)
+    }
+
+    /// Counts frames that a lane keeps outside its inbox.
+    #[inline(always)]
+    pub fn recount(&mut self, before: usize, after: usize) {
+        self.held = self.held + after - before;
+    }
+
+    #[inline(always)]
+    pub fn wake(&mut self, lane: usize) {
+        if let Some(inbox) = self.all.get_mut(lane).filter(|inbox| !inbox.is_awake) {
+            inbox.is_awake = true;
+            self.awake.push(lane);
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_awake(&self, lane: usize) -> bool {
+        self.all[lane].is_awake
+    }
+
+    /// The caller takes the lane out of `awake`.
+    #[inline(always)]
+    pub fn rest(&mut self, lane: usize) {
+        self.all[lane].is_awake = false;
+    }
+
+    /// Hands the frame back, counted, if there is no room.
+    #[inline(always)]
+    pub fn push(&mut self, lane: usize, side: Side, frame: Frame) -> Result<(), Frame> {
+        let len = self.all[lane].len(side);
+        if len >= RESERVED && self.room_after(len) == 0 {
+            self.all[lane].over_quota += 1;
+            return Err(frame);
+        }
+        self.all[lane].sides[side as usize].push(frame);
+        self.held += 1;
+        self.wake(lane);
+        Ok(())
+    }
+
+    /// Leaves in `frames` those that found no room, counted. It must have an inbox's capacity.
+    #[inline(always)]
+    pub fn push_all(&mut self, lane: usize, side: Side, frames: &mut Vec<Frame>) {
+        let count = self.room_after(self.all[lane].len(side)).min(frames.len());
+        let inbox = &mut self.all[lane];
+        match &mut inbox.sides[side as usize] {
+            waiting if waiting.is_empty() && count == frames.len() => {
+                std::mem::swap(waiting, frames)
+            }
+            waiting => waiting.extend(frames.drain(..count)),
+        }
+        inbox.over_quota += frames.len() as u64;
+        self.held += count;
+        self.wake(lane);
+    }
+
+    /// Adds the oldest frames to `frames`, which must have an inbox's capacity.
+    #[inline(always)]
+    pub fn take(&mut self, lane: usize, side: Side, most: usize, frames: &mut Vec<Frame>) {
+        let waiting = &mut self.all[lane].sides[side as usize];
+        let count = waiting.len().min(most).min(QUOTA - frames.len());
+        match frames.is_empty() && count == waiting.len() {
+            true => std::mem::swap(waiting, frames),
+            false => frames.extend(waiting.drain(..count)),
+        }
+        self.held -= count;
+    }
+
+    #[inline(always)]
+    pub fn take_over_quota(&mut self, lane: usize) -> u64 {
+        std::mem::take(&mut self.all[lane].over_quota)
+    }
+
+    /// Gives a lane this inbox, and returns the one that it had.
+    pub fn replace(&mut self, lane: usize, mut inbox: Inbox) -> Inbox {
+        if self.all.len() <= lane {
+            self.all.resize_with(lane + 1, Inbox::default);
+            // A lane that has rested can be listed once more before the round ends.
+            self.awake.reserve(2 * self.all.len());
+        }
+        inbox.is_awake = self.all[lane].is_awake;
+        self.recount(self.all[lane].total(), inbox.total());
+        std::mem::replace(&mut self.all[lane], inbox)
+    }
+}

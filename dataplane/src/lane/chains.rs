@@ -1,0 +1,293 @@
+//! Takes frames through a lane's chains, and on from their exits.
+//!
+//! In: the operator's chain, then the guest's. Out: the guest's chain, the source check, the
+//! operator's chain, and the check again. What a chain bounces joins the way back just past its twin.
+
+use std::cell::Cell;
+
+use weft_abi::Counter;
+use weft_abi::function::FROM_OUTSIDE;
+use weft_runtime::Frame;
+use weft_runtime::chain::{self, Next};
+
+use super::network::Link;
+use super::stack::ANY_NEIGHBOUR;
+use super::{LaneState, bytes, faults, source};
+use crate::chain::{Owner, Place};
+use crate::dpdk::BURST;
+use crate::inbox::Side;
+use crate::nic::offload;
+use crate::tap::{Point, Task};
+
+/// Not an exit of any chain: the frame's headers no longer make sense.
+const MALFORMED: Next = chain::FAULT - 1;
+
+impl LaneState {
+    #[inline(always)]
+    pub(super) fn has_chain(&self, owner: Owner, side: Side) -> bool {
+        let chains = match owner {
+            Owner::Operator => self.operator.as_ref(),
+            Owner::Guest => Some(&self.guest.chains),
+        };
+        chains.is_some_and(|chains| chains[side as usize].is_some())
+    }
+
+    /// Leaves in `frames` those that pass.
+    #[inline(always)]
+    pub(super) fn filter(
+        &mut self,
+        link: &mut Link<'_>,
+        (owner, side): (Owner, Side),
+        frames: &mut Vec<Frame>,
+    ) {
+        if !frames.is_empty() && self.has_chain(owner, side) {
+            self.filter_tenants(link, Place { owner, side }, frames);
+        }
+    }
+
+    #[inline(never)]
+    fn filter_tenants(&mut self, link: &mut Link<'_>, place: Place, frames: &mut Vec<Frame>) {
+        for frame in frames.iter_mut() {
+            offload::notice_unfinished(frame);
+            frame.finish_checksums();
+        }
+        let mut exits = self.run_chain(link, place, frames);
+        for (frame, exit) in frames.iter_mut().zip(&mut exits) {
+            if *exit >= chain::BOUNCE && frame.parse().is_none() {
+                *exit = MALFORMED;
+            }
+        }
+        self.sort(link, frames, exits, chain::OUT, |state, link, frame| {
+            state.bounce(link, place, frame)
+        });
+        if (place.owner, place.side) == (Owner::Guest, Side::Outside)
+            && !link.fabric.scratch.outgoing.is_empty()
+        {
+            let mut bounced = std::mem::take(&mut link.fabric.scratch.outgoing);
+            self.leave_guest(link, &mut bounced);
+            link.fabric.scratch.outgoing = bounced;
+        }
+    }
+
+    /// Returns each frame's exit, in the scratch list.
+    #[inline(always)]
+    fn run_chain(&mut self, link: &mut Link<'_>, place: Place, frames: &mut [Frame]) -> Vec<Next> {
+        let mut exits = std::mem::take(&mut link.fabric.scratch.exits);
+        exits.resize(frames.len(), chain::OUT);
+        let (tenants_time, faults_before) = (self.lane.now, faults(&self.lane));
+        let chains = match place.owner {
+            Owner::Operator => {
+                // The guest sets its own clock, so the operator's functions go by the host's.
+                self.lane.now = link.now + link.fabric.epoch;
+                self.operator.as_mut()
+            }
+            Owner::Guest => Some(&mut self.guest.chains),
+        };
+        if let Some(chain) = chains.and_then(|chains| chains[place.side as usize].as_mut()) {
+            self.lane.side = FROM_OUTSIDE + place.side as u32;
+            let began = self.taps.begin();
+            for (frames, exits) in frames.chunks_mut(BURST).zip(exits.chunks_mut(BURST)) {
+                let context = (&mut self.lane, &mut *link.fabric.outbox, &mut self.taps);
+                chain.run(context, place, frames, exits);
+            }
+            self.taps.end(began, Task::Chain(place));
+        }
+        if place.owner == Owner::Operator {
+            self.settled_faults += faults(&self.lane) - faults_before;
+        }
+        self.lane.now = tenants_time;
+        exits
+    }
+
+    /// Keeps the frames whose exit is `kept`, drops the dropped, and gives the rest to `other`.
+    #[inline(always)]
+    fn sort(
+        &mut self,
+        link: &mut Link<'_>,
+        frames: &mut Vec<Frame>,
+        mut exits: Vec<Next>,
+        kept: Next,
+        mut other: impl FnMut(&mut Self, &mut Link<'_>, Frame),
+    ) {
+        if exits.iter().fold(0, |differs, exit| differs | exit ^ kept) != 0 {
+            let (mut rest, exit) = (exits.iter(), Cell::new(kept));
+            let leaves = |_: &mut Frame| {
+                exit.set(rest.next().copied().unwrap_or(kept));
+                exit.get() != kept
+            };
+            for frame in frames.extract_if(.., leaves) {
+                let (reason, count) = match exit.get() {
+                    chain::OUT | chain::BOUNCE => {
+                        other(self, link, frame);
+                        continue;
+                    }
+                    chain::DROP => (Counter::DropHandler, 1),
+                    chain::FAULT => (Counter::DropFault, 0),
+                    MALFORMED => (Counter::DropMalformed, 1),
+                    _ => (Counter::DropNoRoute, 1),
+                };
+                self.lane.counters.add(reason, count);
+                link.fabric.recycle(frame);
+            }
+        }
+        exits.clear();
+        link.fabric.scratch.exits = exits;
+    }
+
+    #[inline(always)]
+    fn bounce(&mut self, link: &mut Link<'_>, place: Place, frame: Frame) {
+        let own = link.fabric.visiting.unwrap_or_default();
+        match (place.owner, place.side) {
+            (Owner::Operator, Side::Outside) => {
+                let is_sent = self.leave_operator(link, frame);
+                self.lane.counters.add(Counter::Sent, is_sent.into());
+            }
+            (Owner::Guest, Side::Outside) => {
+                if let Some(frame) = self.check(link, frame, Owner::Guest) {
+                    self.lane.counters.add(Counter::Sent, 1);
+                    link.fabric.scratch.outgoing.push(frame);
+                }
+            }
+            (Owner::Guest, Side::Inside) => link.fabric.keep(own, Side::Inside, frame),
+            (Owner::Operator, Side::Inside) => link.fabric.keep(own, Side::Outside, frame),
+        }
+    }
+
+    /// Drops a frame that `sender` may not send.
+    #[inline(always)]
+    pub(super) fn check(
+        &mut self,
+        link: &mut Link<'_>,
+        frame: Frame,
+        sender: Owner,
+    ) -> Option<Frame> {
+        match source::check(&frame, &self.network, sender, self.lane.mtu as usize) {
+            Ok(()) => return Some(frame),
+            Err(reason) => self.lane.counters.add(reason, 1),
+        }
+        link.fabric.recycle(frame);
+        None
+    }
+
+    /// Sends on the outbox's frames, which have passed the source check.
+    pub(super) fn send_built(&mut self, link: &mut Link<'_>) {
+        let mut frames = std::mem::take(&mut link.fabric.scratch.outgoing);
+        frames.extend(link.fabric.outbox.drain());
+        if self.has_egress {
+            // The buffers still hold the addresses of other tenants' frames.
+            let mac = self.network.mac();
+            frames
+                .iter_mut()
+                .for_each(|frame| frame.set_macs(ANY_NEIGHBOUR, mac));
+            if self.is_running() && self.has_chain(Owner::Guest, Side::Inside) {
+                self.filter(link, (Owner::Guest, Side::Inside), &mut frames);
+                self.drop_forbidden(link, &mut frames);
+            }
+        }
+        self.leave_guest(link, &mut frames);
+        link.fabric.scratch.outgoing = frames;
+    }
+
+    fn drop_forbidden(&mut self, link: &mut Link<'_>, frames: &mut Vec<Frame>) {
+        let (network, mtu, counters) = (
+            &self.network,
+            self.lane.mtu as usize,
+            &mut self.lane.counters,
+        );
+        let is_refused = |frame: &mut Frame| {
+            let outcome = source::check(frame, network, Owner::Guest, mtu);
+            outcome.map_err(|reason| counters.add(reason, 1)).is_err()
+        };
+        frames
+            .extract_if(.., is_refused)
+            .for_each(|frame| link.fabric.recycle(frame));
+    }
+
+    /// Sends frames that the guest may send, and leaves the list empty.
+    #[inline(always)]
+    fn leave_guest(&mut self, link: &mut Link<'_>, frames: &mut Vec<Frame>) {
+        if self.has_chain(Owner::Operator, Side::Inside) {
+            self.filter(link, (Owner::Operator, Side::Inside), frames);
+            frames
+                .drain(..)
+                .for_each(|frame| _ = self.leave_operator(link, frame));
+        } else {
+            self.lane.counters.add(Counter::SentBytes, bytes(frames));
+            self.taps.see(Point::Sent, frames);
+            for frame in frames.drain(..) {
+                self.network.send(link, frame, &mut self.lane.counters);
+            }
+        }
+    }
+
+    /// Returns false if the frame is one that the tenant may not send.
+    fn leave_operator(&mut self, link: &mut Link<'_>, frame: Frame) -> bool {
+        let Some(frame) = self.check(link, frame, Owner::Operator) else {
+            return false;
+        };
+        self.lane
+            .counters
+            .add(Counter::SentBytes, frame.bytes().len() as u64);
+        self.taps.see(Point::Sent, std::slice::from_ref(&frame));
+        self.network.send(link, frame, &mut self.lane.counters);
+        true
+    }
+
+    /// A visit to a wire. Its frames are sent as its chains leave them.
+    pub(super) fn run_wire(
+        &mut self,
+        link: &mut Link<'_>,
+        index: usize,
+        ports: [usize; 2],
+        frames: &mut Vec<Frame>,
+    ) {
+        for side in Side::BOTH {
+            self.receive(link, index, side, frames);
+            let Some(first) = frames.first() else {
+                continue;
+            };
+            if self.operator.is_none() {
+                self.lane
+                    .counters
+                    .add(Counter::DropDetached, frames.len() as u64);
+                frames
+                    .drain(..)
+                    .for_each(|frame| link.fabric.recycle(frame));
+                continue;
+            }
+            if first.is(Frame::FROM_KERNEL) {
+                frames.iter_mut().for_each(finish_kernels_checksum);
+            }
+            let exits = self.run_chain(
+                link,
+                Place {
+                    owner: Owner::Operator,
+                    side,
+                },
+                frames,
+            );
+            // Most bursts go all one way, and stay in their list.
+            let (kept, onward) = match exits[0] {
+                chain::BOUNCE => (chain::BOUNCE, side),
+                _ => (chain::OUT, side.other()),
+            };
+            let mut others = std::mem::take(&mut link.fabric.scratch.outgoing);
+            self.sort(link, frames, exits, kept, |_, _, frame| others.push(frame));
+            for (frames, side) in [(&mut *frames, onward), (&mut others, onward.other())] {
+                self.lane.counters.add(Counter::Sent, frames.len() as u64);
+                self.lane.counters.add(Counter::SentBytes, bytes(frames));
+                self.taps.see(Point::Sent, frames);
+                let lost = link.fabric.send_all_to_port(ports[side as usize], frames);
+                self.lane.counters.add(Counter::DropCongested, lost);
+            }
+            link.fabric.scratch.outgoing = others;
+        }
+    }
+}
+
+fn finish_kernels_checksum(frame: &mut Frame) {
+    if frame.parse().is_some() {
+        offload::notice_unfinished(frame);
+        frame.finish_checksums();
+    }
+}

@@ -1,0 +1,131 @@
+//! Lifts a chain: a module for each function, and one whose branches are the chain's edges.
+
+use std::mem::offset_of;
+
+use weft_abi::function::Verdict;
+use weft_admission::Program;
+use weft_admission::isa::Op;
+use weft_runtime::chain::{self, Next};
+use weft_runtime::{Lane, Run, Slot, Window};
+
+use super::{Body, METADATA, Module, Style};
+use crate::Node;
+
+const DEVICE_AT: usize = offset_of!(Run<'_, '_>, window) + offset_of!(Window<'_>, device);
+
+/// The modules of the functions that can be reached from node `first`.
+pub fn lift(nodes: &[Node<'_>], first: usize, style: Style) -> Vec<String> {
+    let (mut modules, mut body, mut glue) = (Vec::new(), Body::default(), String::new());
+    let slot = body.field("%run", offset_of!(Run<'_, '_>, slot));
+    emit!(body, "%slots = load ptr, ptr {slot}\nbr label %to{first}");
+    let mut is_reached = [false; Next::MAX as usize + 1];
+    is_reached[first] = true;
+    for (index, node) in nodes.iter().enumerate() {
+        let Some(program) = node.program.filter(|_| is_reached[index]) else {
+            continue;
+        };
+        is_reached[index] = false;
+        // An edge that led backwards could loop.
+        let hops = node.hops.map(|next| match usize::from(next) > index {
+            true => next,
+            false => chain::NO_ROUTE,
+        });
+        hops.iter()
+            .for_each(|&next| is_reached[usize::from(next)] = true);
+        let mut module = Module::new(program, style);
+        module.export_function(&format!("node{index}"));
+        modules.push(module.finish());
+        glue += &format!("declare i64 @weft_on_node{index}(ptr)\n");
+        call(&mut body, index, program);
+        branch(&mut body, index, &hops);
+    }
+    for exit in [chain::BOUNCE, chain::DROP, chain::NO_ROUTE] {
+        is_reached[usize::from(exit)] = true;
+    }
+    for exit in (0..=Next::MAX).filter(|&exit| is_reached[usize::from(exit)]) {
+        leave(&mut body, exit);
+    }
+    for name in ["rx", "queue", "timer", "flush", "error"] {
+        glue += &format!("define i64 @weft_on_{name}(ptr %run) nounwind {{\nret i64 0\n}}\n");
+    }
+    modules.push(format!(
+        "{glue}declare void @weft_forget_metadata(ptr)\ndefine i64 @weft_on_packet(ptr %run) \
+         nounwind alwaysinline {{\n{}stopped:\nret i64 0\n}}\n{METADATA}",
+        body.text
+    ));
+    modules
+}
+
+/// Runs a node's function with its own maps and a full tank, and leaves `%verdictN`.
+fn call(body: &mut Body, index: usize, program: &Program) {
+    emit!(body, "to{index}:");
+    let slot = body.field("%slots", index * size_of::<Slot<'_>>());
+    let [slot_at, lane_at, fuel_at, fault_at, device_at] = [
+        offset_of!(Run<'_, '_>, slot),
+        offset_of!(Run<'_, '_>, lane),
+        offset_of!(Run<'_, '_>, fuel),
+        offset_of!(Run<'_, '_>, fault),
+        DEVICE_AT,
+    ]
+    .map(|offset| body.field("%run", offset));
+    let lane = value!(body, "load ptr, ptr {lane_at}");
+    let tank = body.field(&lane, offset_of!(Lane<'_>, fuel));
+    let fuel = value!(body, "load i64, ptr {tank}");
+    emit!(
+        body,
+        "store i64 {fuel}, ptr {fuel_at}\nstore ptr {slot}, ptr {slot_at}"
+    );
+    emit!(body, "store i32 0, ptr {device_at}");
+    let result = value!(body, "call i64 @weft_on_node{index}(ptr %run)");
+    let fault = value!(body, "load i32, ptr {fault_at}");
+    let is_sound = value!(body, "icmp eq i32 {fault}, 0");
+    body.require(&is_sound, "stopped");
+    let mut ops = program.entries().iter().flat_map(|entry| &entry.ops);
+    if ops.any(|op| matches!(op, Op::Call(helper) if helper.name == "bpf_xdp_adjust_meta")) {
+        emit!(
+            body,
+            "call void @weft_forget_metadata(ptr %run) alwaysinline"
+        );
+    }
+    emit!(body, "%verdict{index} = trunc i64 {result} to i32");
+}
+
+fn branch(body: &mut Body, index: usize, hops: &chain::Hops) {
+    let [pass, transmit, redirect] =
+        [Verdict::Pass, Verdict::Transmit, Verdict::Redirect].map(|verdict| verdict as u32);
+    emit!(
+        body,
+        "switch i32 %verdict{index}, label %to{} [ i32 {pass}, label %to{} i32 {transmit}, label \
+         %to{} i32 {redirect}, label %pick{index} ]\npick{index}:",
+        chain::DROP,
+        hops[0],
+        chain::BOUNCE
+    );
+    let place = body.field("%run", DEVICE_AT);
+    let device = value!(body, "load i32, ptr {place}");
+    let cases = hops.iter().enumerate().skip(1);
+    let cases: String = cases
+        .map(|(hop, next)| format!(" i32 {hop}, label %to{next}"))
+        .collect();
+    emit!(
+        body,
+        "switch i32 {device}, label %to{} [{cases} ]",
+        chain::NO_ROUTE
+    );
+}
+
+/// An exit without a verdict of its own, or a node that is no function, is named by a redirect.
+fn leave(body: &mut Body, exit: Next) {
+    emit!(body, "to{exit}:");
+    let verdict = match exit {
+        chain::OUT => Verdict::Pass,
+        chain::BOUNCE => Verdict::Transmit,
+        chain::DROP => Verdict::Drop,
+        _ => {
+            let place = body.field("%run", DEVICE_AT);
+            emit!(body, "store i32 {exit}, ptr {place}");
+            Verdict::Redirect
+        }
+    };
+    emit!(body, "ret i64 {}", verdict as u32);
+}

@@ -23,7 +23,7 @@ use weft_abi::helper::Helper;
 pub use analysis::{Reach, Regions};
 pub use meter::Meter;
 pub use program::{Entry, Field, MapDefinition, Program, Role, Summary, Type};
-pub use refusal::Refusal;
+pub use refusal::{Refusal, Source};
 
 use crate::analysis::Analysis;
 use crate::isa::Op;
@@ -102,6 +102,16 @@ pub fn admit_instructions(instructions: &[u8], policy: &Policy) -> Result<Progra
     )
 }
 
+/// For each entry of an admitted object, the line of C that each operation came from.
+pub fn sources(object: &[u8], policy: &Policy) -> Result<Vec<Vec<Option<Source>>>, Refusal> {
+    let object = Object::parse(object, policy)?;
+    let of = |function| {
+        let flat = flatten::flatten(&object, function, policy, MAX_OPERATIONS)?;
+        Ok(flat.places.iter().map(|&at| object.source(at)).collect())
+    };
+    object.entries.iter().map(of).collect()
+}
+
 fn examine(
     object: Object<'_>,
     digest: [u8; 32],
@@ -151,12 +161,20 @@ fn examine(
         digest,
         is_function: entries[object.main].role == Role::Function,
         entries: entries.iter().map(|entry| entry.name.clone()).collect(),
+        events: entries.iter().filter_map(event_of).collect(),
         main: object.main,
         instructions: (MAX_OPERATIONS - room) as u32,
         cost,
         maps,
     };
     Ok(Program { summary, entries })
+}
+
+fn event_of(entry: &Entry) -> Option<usize> {
+    match entry.role {
+        Role::Handler(event) => Some(event as usize),
+        Role::Function => None,
+    }
 }
 
 /// The dearest handler; or, for functions, the dearest run through every tail call allowed.

@@ -34,6 +34,8 @@ pub struct Summary {
     pub is_function: bool,
     /// The names of the handlers, or of the XDP programs.
     pub entries: Vec<String>,
+    /// The event of each of a protocol's `entries`, as its place in [`Event::ALL`].
+    pub events: Vec<usize>,
     /// The XDP program that a run starts in.
     pub main: usize,
     pub instructions: u32,

@@ -19,7 +19,7 @@ struct Parts {
 
 /// A line of the tenant's source.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Source {
+pub struct Source {
     pub file: String,
     pub line: u32,
     pub column: u32,

@@ -277,7 +277,7 @@ impl Host {
                 if let (false, Some(reason)) =
                     (std::mem::replace(was_quarantined, reason.is_some()), reason)
                 {
-                    log::warn!("{}: {reason}", tenant.config.name);
+                    tenant.log.always(Level::Warn, reason);
                 }
             }
             thread::sleep(PAUSE);

@@ -65,6 +65,7 @@ const BENCHMARKS: &[Benchmark] = &[
         Target::AtLeast(10.0),
         tcp::round_trips,
     ),
+    benchmark("tcp_many_vs_few", "ns", Target::None, tcp::scale),
     benchmark(
         "tcp_bulk_vs_linux",
         "bytes per CPU-second",
@@ -101,6 +102,12 @@ const BENCHMARKS: &[Benchmark] = &[
         "packets per second",
         Target::AtLeast(0.95),
         builds::native,
+    ),
+    benchmark(
+        "tcp_jit_vs_native",
+        "packets per second",
+        Target::AtLeast(1.0),
+        builds::native_tcp,
     ),
     benchmark(
         "xdp_vs_kernel",

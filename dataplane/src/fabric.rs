@@ -12,6 +12,7 @@ use crate::pool::Pool;
 use crate::port::Port;
 use crate::sleep::Alarm;
 use crate::switch::LaneId;
+use crate::tap::Taps;
 
 /// The most packets on their way from one worker to another.
 pub const RING: usize = 2048;
@@ -94,6 +95,7 @@ pub struct Fabric {
     neighbours: Vec<Option<Neighbour>>,
     pub scratch: Scratch,
     pub pool: Arc<Pool>,
+    pub taps: Taps,
     /// What to add to the worker's clock to get the host's, which runs on across restarts.
     pub epoch: u64,
     /// The lane that is being visited.
@@ -123,6 +125,7 @@ impl Fabric {
                 exits: Vec::with_capacity(QUOTA),
             },
             pool,
+            taps: Taps::default(),
             epoch: 0,
             visiting: None,
             sent_to_ports: 0,
@@ -151,6 +154,9 @@ impl Fabric {
             return self.post(lane.worker, Parcel::Lane(lane.index as u32, side, frame));
         }
         self.keep(lane.index, side, frame);
+        if self.visiting.is_some() {
+            self.inboxes.press(lane.index);
+        }
         Ok(())
     }
 

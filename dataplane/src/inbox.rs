@@ -36,6 +36,8 @@ pub struct Inbox {
     /// Frames that were dropped since the lane last looked.
     pub over_quota: u64,
     is_awake: bool,
+    /// Another lane of this worker is filling it.
+    is_pressed: bool,
 }
 
 impl Inbox {
@@ -115,6 +117,18 @@ impl Inboxes {
     #[inline(always)]
     pub fn rest(&mut self, lane: usize) {
         self.all[lane].is_awake = false;
+    }
+
+    /// Notes that a lane of this worker has sent to this one.
+    #[inline(always)]
+    pub fn press(&mut self, lane: usize) {
+        let inbox = &mut self.all[lane];
+        inbox.is_pressed = inbox.len(Side::Outside) >= QUOTA / 4;
+    }
+
+    #[inline(always)]
+    pub fn take_pressure(&mut self, lane: usize) -> bool {
+        std::mem::take(&mut self.all[lane].is_pressed)
     }
 
     /// Hands the frame back, counted, if there is no room.

@@ -28,7 +28,7 @@ mod schedule;
 mod settings;
 mod sleep;
 mod switch;
-mod tap;
+pub mod tap;
 mod tenant;
 mod windows;
 mod worker;
@@ -117,6 +117,7 @@ impl Dataplane {
                 spin: settings.spin.as_nanos() as u64,
                 stopped: false,
                 busy_for: None,
+                busy_cycles: 0,
             };
             worker.scheduler.takes_turns = settings.takes_turns;
             worker.fabric.epoch = since_boot.as_nanos() as u64;

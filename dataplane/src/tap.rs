@@ -11,15 +11,10 @@ pub enum Point {
     Received,
     /// After every chain.
     Sent,
+    /// A port's number, and whether the frames come in.
+    Port(usize, bool),
     /// On the way from a node of a chain to another, or to an exit.
     Edge(Place, u8, weft_runtime::chain::Next),
-}
-
-/// What a lane spends cycles on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Task {
-    Handler(usize, weft_abi::handler::Event),
-    Chain(Place),
 }
 
 #[derive(Default)]
@@ -34,13 +29,4 @@ impl Taps {
 
     #[inline(always)]
     pub fn see(&mut self, _: Point, _: &[Frame]) {}
-
-    /// Returns what [`Taps::end`] needs.
-    #[inline(always)]
-    pub fn begin(&mut self) -> Option<u64> {
-        None
-    }
-
-    #[inline(always)]
-    pub fn end(&mut self, _: Option<u64>, _: Task) {}
 }

@@ -42,6 +42,8 @@ pub struct Worker {
     pub stopped: bool,
     /// How long the last round's visits took, if there were any.
     pub busy_for: Option<u64>,
+    /// The cycles of all the rounds that had work.
+    pub busy_cycles: u64,
 }
 
 impl Worker {
@@ -145,6 +147,7 @@ impl Worker {
                 visited
             };
             let cycles = gathered.saturating_sub(started) + flushed.saturating_sub(visited);
+            self.busy_cycles += flushed.saturating_sub(started);
             self.scheduler.note_port_cost(cycles, arrivals + sent);
         }
         if !self.scheduler.to_ring.is_empty() {

@@ -61,6 +61,8 @@ impl Frame {
     pub const NO_CHECKSUM: u8 = 16;
     /// From a port on which Linux leaves the transport checksums of its own packets unfinished.
     pub const FROM_KERNEL: u8 = 32;
+    /// The port has found its TCP or UDP checksum right.
+    pub const VERIFIED: u8 = 64;
 
     /// A frame over whatever the buffer last held: the caller overwrites all `len` bytes.
     #[inline(always)]

@@ -186,7 +186,8 @@ helpers! {
     fn bpf_trace_printk(run, [format, length, values @ ..]) {
         // SAFETY: an input with its length.
         let format = unsafe { format.bytes(length.number()) };
-        run.lane.trace.record(format, |at| values.get(at).map_or(0, |value| value.number() as u64));
+        let value = |at: usize| values.get(at).map_or(0, |value| value.number() as u64);
+        run.lane.trace.record(run.slot.author, format, value);
         Ok(format.len() as u64)
     }
 
@@ -194,7 +195,7 @@ helpers! {
         // SAFETY: two inputs with their lengths.
         let (format, values) =
             unsafe { (format.bytes(length.number()), values.bytes(values_length.number())) };
-        run.lane.trace.record(format, |at| values.read(8 * at).unwrap_or(0));
+        run.lane.trace.record(run.slot.author, format, |at| values.read(8 * at).unwrap_or(0));
         Ok(format.len() as u64)
     }
 
@@ -360,7 +361,7 @@ helpers! {
     }
 
     fn weft_checksum_ok(run, [offset, ..]) {
-        if run.frame_flags & Frame::NO_CHECKSUM != 0 {
+        if run.frame_flags & (Frame::NO_CHECKSUM | Frame::VERIFIED) != 0 {
             return Ok(1);
         }
         if run.frame_flags == 0 {

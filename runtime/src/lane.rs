@@ -4,7 +4,7 @@ use weft_abi::queue::MAX_QUEUES;
 use weft_abi::{Address, Counter, Counters, MAX_ADDRESSES, MAX_MAPS};
 
 use crate::queue::{Consumer, Producer, QueueError};
-use crate::{Shared, Timers, Trace};
+use crate::{Author, Shared, Timers, Trace};
 
 /// A tenant's share of one worker.
 #[repr(C)]
@@ -107,6 +107,8 @@ pub struct Slot<'a> {
     pub timers: Timers<'a>,
     /// A handler has asked for the flush handler to run.
     pub deferred: bool,
+    /// Whose lines the program prints.
+    pub author: Author,
     /// One bit for each ring buffer that has records to publish.
     pub(crate) unpublished: u64,
 }
@@ -117,6 +119,7 @@ impl Default for Slot<'_> {
             maps: [Shared::default(); MAX_MAPS],
             timers: Timers::default(),
             deferred: false,
+            author: Author::default(),
             unpublished: 0,
         }
     }

@@ -30,4 +30,4 @@ pub use lane::{Lane, Slot};
 pub use run::{Fault, Run};
 pub use shared::Shared;
 pub use timers::{TimerCell, Timers};
-pub use trace::{Line, Trace};
+pub use trace::{Author, Line, Trace};

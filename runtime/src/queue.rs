@@ -45,6 +45,10 @@ impl<'a> Ring<'a> {
         self.capacity > 0
     }
 
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
     /// Says whether the guest waits to be rung for this queue. A full fence must follow.
     #[inline]
     pub fn set_guest_sleeps(&self, sleeps: bool) {
@@ -124,6 +128,13 @@ impl<'a> Producer<'a> {
     #[inline(always)]
     pub fn ring(&self) -> &Ring<'a> {
         &self.ring
+    }
+
+    /// The bytes that the consumer has yet to give back.
+    pub fn used(&self) -> usize {
+        let head = self.ring.head().unwrap_or(self.head);
+        let wrapped = || self.tail + self.ring.capacity - head;
+        self.tail.checked_sub(head).unwrap_or_else(wrapped)
     }
 
     /// Succeeds if an entry of `length` bytes can be pushed now.

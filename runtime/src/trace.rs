@@ -4,20 +4,34 @@ use core::fmt::{self, Write};
 
 use crate::Shared;
 
+/// How many unread lines are kept for the operator, and again for the guest.
+const KEPT: usize = 16;
+
+/// The program that printed a line. Only a guest's own lines may be shown to it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Author {
+    pub is_guest: bool,
+    pub slot: u8,
+}
+
 /// A format string and its values.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Line {
     format: [u8; 128],
     values: [u64; 12],
+    pub author: Author,
 }
 
 /// The lines that were not read yet. Later ones are only counted, which limits their rate.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Trace {
-    lines: [Line; 16],
-    count: usize,
+    kept: usize,
+    /// By the operator, and by the guest. Neither can crowd out the other.
+    printed: [usize; 2],
+    lines: [Line; 2 * KEPT],
 }
 
 impl Default for Trace {
@@ -25,34 +39,46 @@ impl Default for Trace {
         let line = Line {
             format: [0; _],
             values: [0; _],
+            author: Author::default(),
         };
         Self {
+            kept: 0,
+            printed: [0; _],
             lines: [line; _],
-            count: 0,
         }
     }
 }
 
 impl Trace {
     #[inline(always)]
-    pub(crate) fn record(&mut self, format: Shared<'_>, value: impl Fn(usize) -> u64) {
-        if let Some(line) = self.lines.get_mut(self.count) {
+    pub(crate) fn record(
+        &mut self,
+        author: Author,
+        format: Shared<'_>,
+        value: impl Fn(usize) -> u64,
+    ) {
+        let printed = &mut self.printed[usize::from(author.is_guest)];
+        *printed = printed.saturating_add(1);
+        if *printed <= KEPT
+            && let Some(line) = self.lines.get_mut(self.kept)
+        {
             line.format = [0; _];
             let (kept, _) = line.format.split_at_mut(format.len().min(128));
             format.read_bytes(0, kept);
             line.values = core::array::from_fn(value);
+            line.author = author;
+            self.kept += 1;
         }
-        self.count = self.count.saturating_add(1);
     }
 
     #[inline]
     pub fn lines(&self) -> &[Line] {
-        self.lines.get(..self.count).unwrap_or(&self.lines)
+        self.lines.get(..self.kept).unwrap_or_default()
     }
 
-    /// How many lines there was no room for.
-    pub fn lost(&self) -> usize {
-        self.count - self.lines().len()
+    /// How many of the guest's lines there was no room for.
+    pub fn lost_by_guest(&self) -> usize {
+        self.printed[1].saturating_sub(KEPT)
     }
 }
 

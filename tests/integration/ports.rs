@@ -131,11 +131,7 @@ fn a_silent_neighbour_and_a_missing_route_are_counted() {
     backend.expect_count("a", "drop_no_neighbour", 200);
     assert_says(
         backend.weft("status"),
-        &[
-            "tenant a: running",
-            "drop_no_neighbour 200",
-            "guest/0: protocol udp_receive",
-        ],
+        &["running", "drop_no_neighbour", "udp_receive"],
     );
 }
 

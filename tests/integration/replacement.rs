@@ -56,7 +56,12 @@ fn the_host_loads_replaces_rolls_back_and_unloads_without_losing_a_packet() {
         )),
         &["refused.c", "may be null"],
     );
-    assert_says(backend.weft("status"), &[&loaded]);
+    assert_says(
+        &loaded,
+        &[&backend.status("b")["programs"][0]["digest"]
+            .as_str()
+            .unwrap()[..16]],
+    );
     assert_ne!(backend.weft(&format!("program load b {migrating}")), loaded);
     stream.expect_progress();
     assert!(

@@ -79,6 +79,8 @@ impl Order {
 pub struct Built {
     pub summary: Summary,
     pub code: Arc<Code>,
+    /// What it was made from, for `weft inspect`.
+    pub job: Job,
     key: Key,
     first_tier: Tier,
     file: Arc<Entry>,
@@ -296,6 +298,7 @@ impl Compiler {
             file: self.store.hold(&order.key.describe(summary.cost.is_none())),
             summary,
             code: Arc::new(code),
+            job: order.job.clone(),
             key: order.key.clone(),
             first_tier: product.tier,
         });

@@ -13,6 +13,8 @@ use crate::lock;
 /// The guest may leave checksums unfinished; and so may the device.
 const CHECKSUM: u64 = 1 << 0;
 const GUEST_CHECKSUM: u64 = 1 << 1;
+/// Without it, Linux offers buffers for an MTU of 1,500 only.
+const MERGED_BUFFERS: u64 = 1 << 15;
 /// The hypervisor serves that queue itself.
 const CONTROL_QUEUE: u64 = 1 << 17;
 const MANY_QUEUES: u64 = 1 << 22;
@@ -43,8 +45,10 @@ impl<'t> Net<'t> {
 impl Device for Net<'_> {
     /// With no dirty log on offer, hypervisors refuse to migrate the guest.
     fn offer(&self) -> Offer {
+        let is_jumbo = self.tenant.mtu > 1500;
+        let jumbo = if is_jumbo { MERGED_BUFFERS } else { 0 };
         Offer {
-            features: CHECKSUM | GUEST_CHECKSUM | CONTROL_QUEUE | MANY_QUEUES,
+            features: CHECKSUM | GUEST_CHECKSUM | CONTROL_QUEUE | MANY_QUEUES | jumbo,
             protocol_features: VhostUserProtocolFeatures::empty(),
             queues: QUEUES as u64,
             rings: 2 * QUEUES,
@@ -80,6 +84,7 @@ impl Device for Net<'_> {
             lease: self.lease.clone(),
             is_legacy: setup.features & VERSION_1 == 0,
             takes_unfinished_checksums: setup.features & GUEST_CHECKSUM != 0,
+            merges_buffers: setup.features & MERGED_BUFFERS != 0,
         });
     }
 }

@@ -17,7 +17,7 @@ use crate::chain::{Owner, Place};
 use crate::dpdk::BURST;
 use crate::inbox::Side;
 use crate::nic::offload;
-use crate::tap::{Point, Task};
+use crate::tap::Point;
 
 /// Not an exit of any chain: the frame's headers no longer make sense.
 const MALFORMED: Next = chain::FAULT - 1;
@@ -85,12 +85,11 @@ impl LaneState {
         };
         if let Some(chain) = chains.and_then(|chains| chains[place.side as usize].as_mut()) {
             self.lane.side = FROM_OUTSIDE + place.side as u32;
-            let began = self.taps.begin();
+
             for (frames, exits) in frames.chunks_mut(BURST).zip(exits.chunks_mut(BURST)) {
                 let context = (&mut self.lane, &mut *link.fabric.outbox, &mut self.taps);
                 chain.run(context, place, frames, exits);
             }
-            self.taps.end(began, Task::Chain(place));
         }
         if place.owner == Owner::Operator {
             self.settled_faults += faults(&self.lane) - faults_before;

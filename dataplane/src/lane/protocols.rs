@@ -1,7 +1,7 @@
 //! Runs a lane's protocols: on the frames that they claim, their queues and their timers.
 
 use weft_abi::control::{Claim, RAW_SLOT};
-use weft_abi::handler::Event;
+
 use weft_abi::{Counter, Plain};
 use weft_runtime::wire::{self, Ports};
 use weft_runtime::{Frame, Outbox, Work};
@@ -9,7 +9,6 @@ use weft_runtime::{Frame, Outbox, Work};
 use super::network::Link;
 use super::{LaneState, bits};
 use crate::dpdk::BURST;
-use crate::tap::Task;
 
 /// Where a frame goes once the functions have passed it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,7 +37,7 @@ impl LaneState {
         for queue in bits(ready, self.next_queue) {
             match self.guest.consumers[queue] {
                 slot if slot == RAW_SLOT as u8 => self.run_raw(link, queue),
-                slot => self.run(link, slot.into(), Event::Queue, Work::Queue(queue)),
+                slot => self.run(link, slot.into(), Work::Queue(queue)),
             }
             self.drained |= 1 << queue;
             self.next_queue = (queue as u32 + 1) % 64;
@@ -53,25 +52,25 @@ impl LaneState {
             let (now, program) = (self.lane.now, self.guest.programs[slot].as_mut());
             let due = program.and_then(|program| program.slot.timers.next_due());
             if due.is_some_and(|due| due <= now) {
-                self.run(link, slot, Event::Timer, Work::Timers);
+                self.run(link, slot, Work::Timers);
             }
             let program = self.guest.programs[slot].as_ref();
             if program.is_some_and(|program| program.slot.deferred) {
-                self.run(link, slot, Event::Flush, Work::Flush);
+                self.run(link, slot, Work::Flush);
             }
         }
     }
 
     /// Runs one burst of a protocol, and sends on what it built.
     #[inline(always)]
-    fn run(&mut self, link: &mut Link<'_>, slot: usize, event: Event, work: Work<'_, '_>) {
+    fn run(&mut self, link: &mut Link<'_>, slot: usize, work: Work<'_, '_>) {
         let Some(Some(program)) = self.guest.programs.get_mut(slot) else {
             return;
         };
         link.fabric.refill();
-        let began = self.taps.begin();
+
         program.run(&mut self.lane, &mut link.fabric.outbox, work);
-        self.taps.end(began, Task::Handler(slot, event));
+
         if link.fabric.outbox.has_sent() {
             self.send_built(link);
         }
@@ -116,12 +115,8 @@ impl LaneState {
                 .count();
             let (run, after) = rest.split_at_mut(1 + alike);
             match taker {
-                Taker::Protocol(slot) => {
-                    self.run(link, slot as usize, Event::Receive, Work::Packets(run))
-                }
-                Taker::Error(slot) => {
-                    self.run(link, slot as usize, Event::Error, Work::Errors(run))
-                }
+                Taker::Protocol(slot) => self.run(link, slot as usize, Work::Packets(run)),
+                Taker::Error(slot) => self.run(link, slot as usize, Work::Errors(run)),
                 Taker::Provider => run
                     .iter_mut()
                     .for_each(|frame| self.take_unclaimed(link, frame)),

@@ -29,6 +29,8 @@ pub struct NicSetup {
     /// The driver is older than virtio 1.0.
     pub is_legacy: bool,
     pub takes_unfinished_checksums: bool,
+    /// A frame may be spread over several of the guest's buffers.
+    pub merges_buffers: bool,
 }
 
 /// The address that the guest last sent from, or zero. Only the guest ever sees it.

@@ -13,6 +13,7 @@ use crate::fabric::{Fabric, Parcel};
 use crate::pool::Pool;
 use crate::settings::Settings;
 use crate::switch::{Switch, WireEnd};
+use crate::tap::Point;
 
 /// Ethernet's least, without the frame check sequence.
 const SHORTEST_FRAME: usize = 60;
@@ -65,7 +66,11 @@ impl Fabric {
         frame.pad(SHORTEST_FRAME);
         self.sent_to_ports += 1;
         match &mut self.ports[port] {
-            Port::Own(queue) => queue.send(frame),
+            Port::Own(queue) => {
+                self.taps
+                    .see(Point::Port(port, false), std::slice::from_ref(&frame));
+                queue.send(frame)
+            }
             &mut Port::Through(worker) => self.post(worker, Parcel::Port(port as u32, frame))?,
         }
         Ok(())
@@ -98,6 +103,8 @@ impl Fabric {
             let count = self.scratch.arrivals.len();
             if count > 0 {
                 (total, has_more) = (total + count, has_more || count >= BURST / 2);
+                self.taps
+                    .see(Point::Port(port, true), &self.scratch.arrivals);
                 self.switch_arrivals(switch, port);
             }
         }

@@ -7,6 +7,8 @@ use crate::settings::Share;
 pub const SLICE: u64 = 40_000;
 /// How much of a cap, in nanoseconds, can be saved up.
 const CREDIT: u64 = 2_000_000;
+/// How many cycles a lane may borrow to keep up with a sender on its own worker.
+const OVERDRAFT: u64 = 2000 * SLICE;
 const USUAL_BURST: usize = 64;
 /// What waking a guest costs the worker. It is not measured, since the guest may run meanwhile.
 const WAKEUP: u64 = 3_000;
@@ -86,6 +88,17 @@ impl Account {
         // A burst of full frames should not overdraw a slow cap by much.
         self.largest_burst = ((CREDIT as f64 / (1500.0 * byte)) as usize).clamp(1, QUOTA);
         self.burst = USUAL_BURST.min(self.largest_burst);
+    }
+
+    /// Lets a lane that is `lead` ahead take a larger burst now, and wait longer afterwards. Equal
+    /// shares would otherwise have a sender overflow a receiver whose packets cost more.
+    #[inline]
+    pub fn overdraw(&mut self, lead: u64) -> bool {
+        let is_allowed = lead <= (OVERDRAFT * self.scale) >> 16;
+        if is_allowed {
+            self.burst = (4 * self.burst).min(self.largest_burst);
+        }
+        is_allowed
     }
 
     /// When the caps next allow a visit, and when they allow taking from the inbox.

@@ -96,7 +96,11 @@ impl Scheduler {
                         account.used = account.used.max(floor);
                         let (lead, was_backlogged) = (account.used - floor, account.is_backlogged);
                         let has_time = !was_backlogged || spent < SLICE / 2;
-                        if lead <= QUANTUM && has_time || self.takes_turns {
+                        let is_pressed = round.link.fabric.inboxes.take_pressure(lane);
+                        if is_pressed && account.overdraw(lead)
+                            || lead <= QUANTUM && has_time
+                            || self.takes_turns
+                        {
                             let cycles = self.visit(state, round, lane, ready);
                             spent += if was_backlogged { cycles } else { 0 };
                             visited = visited.min(state.account.used);

@@ -82,7 +82,7 @@ impl Machine<'_> {
     /// The most payload in a packet without options.
     fn own_mss(&self, key: &FlowKey) -> u32 {
         let headers = if key.remote.is_v4() { 40 } else { 60 };
-        self.state.mtu.min(2000).saturating_sub(headers)
+        self.state.mtu.min(9000).saturating_sub(headers)
     }
 
     /// Makes `header` a SYN that offers `features`, and a window of up to `limit`.

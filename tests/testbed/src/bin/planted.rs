@@ -38,13 +38,17 @@ fn main() -> std::io::Result<()> {
         addresses: Vec::new(),
         gateways: Vec::new(),
         lanes: 1,
-        weight: 1,
+        id: index,
+        wire: None,
+        extra_addresses: Vec::new(),
+        share: Default::default(),
         fuel: 0,
         max_faults: 0,
         rights: Some(keys.rights(index)),
     };
     let tenants = (0..TENANTS).map(tenant).collect();
     let settings = Settings {
+        takes_turns: false,
         workers: vec![None],
         spin: Default::default(),
         dpdk_arguments: Vec::new(),
@@ -65,7 +69,7 @@ fn main() -> std::io::Result<()> {
         .collect::<Result<Vec<_>, _>>()?;
 
     let mut trapped = 0;
-    for (from, tenant) in dataplane.tenants().iter().enumerate() {
+    for (from, tenant) in (0..).map_while(|id| dataplane.tenant(id)).enumerate() {
         for to in (0..TENANTS).filter(|to| matches!(to.abs_diff(from), 0 | 1 | 2 | 12 | 31)) {
             let arena = arenas[to].clone();
             assert_eq!(

@@ -46,6 +46,8 @@ numbered! {
         Counters = 10,
         /// Like `Admit`, with the name of a program in the host's registry for the object file.
         AdmitByName = 11,
+ /// A [`ChainSetup`] and a chain's text.
+ Chain = 12,
     }
 }
 
@@ -170,6 +172,14 @@ layout! {
         offset: u32,
         /// Zero closes the queue.
         capacity: u32,
+    }
+
+    pub struct ChainSetup {
+        /// [`crate::function::FROM_OUTSIDE`] for ingress, or [`crate::function::FROM_INSIDE`].
+        side: u32,
+        reserved: u32,
+        /// What the text calls each slot, padded with zeros.
+        names: [[u8; MAP_NAME]; crate::MAX_SLOTS],
     }
 
     pub struct Claim {

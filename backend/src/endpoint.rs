@@ -21,8 +21,8 @@ pub enum Endpoint {
     Stream(UnixStream),
 }
 
-/// By the tenants' places in the config.
-pub type Endpoints = HashMap<usize, Endpoint>;
+/// By the tenants' names.
+pub type Endpoints = HashMap<String, Endpoint>;
 
 impl Endpoint {
     /// Takes a descriptor that the backend was started with. Nothing else may use that number.
@@ -75,7 +75,10 @@ pub fn activated(config: &Config) -> Result<Endpoints> {
         if access != Access::default() {
             sockets::grant(path, &access)?;
         }
-        endpoints.insert(index, Endpoint::Listener(listener));
+        endpoints.insert(
+            config.tenants[index].name.clone(),
+            Endpoint::Listener(listener),
+        );
     }
     Ok(endpoints)
 }

@@ -20,6 +20,7 @@
 //! ```
 
 mod certificate;
+mod chain;
 mod commands;
 mod compiler;
 mod config;
@@ -49,6 +50,7 @@ type Compile = fn(&Program, Options) -> Result<Vec<u8>, weft_jit::Error>;
 pub struct Provider {
     extensions: Vec<&'static Extension>,
     compile: Compile,
+    takes_turns: bool,
 }
 
 impl Default for Provider {
@@ -56,6 +58,7 @@ impl Default for Provider {
         Self {
             extensions: Vec::new(),
             compile: weft_jit::compile,
+            takes_turns: false,
         }
     }
 }
@@ -74,6 +77,15 @@ impl Provider {
     #[allow(unsafe_code)]
     pub unsafe fn with_compiler(self, compile: Compile) -> Self {
         Self { compile, ..self }
+    }
+
+    /// For the benchmarks' peer: workers take equal bursts in turn, whatever they cost.
+    #[doc(hidden)]
+    pub fn taking_turns(self) -> Self {
+        Self {
+            takes_turns: true,
+            ..self
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt, lchown};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -18,11 +19,13 @@ use crate::config::Access;
 /// How long a backend that was just killed may take to let go of the folder.
 const DYING: Duration = Duration::from_secs(1);
 
-/// Dropping it removes the sockets.
 pub struct Sockets {
-    paths: Vec<PathBuf>,
+    paths: Arc<Mutex<Vec<PathBuf>>>,
     _lock: File,
 }
+
+/// Dropping it removes the sockets, whatever the other threads are doing.
+pub struct Remover(Arc<Mutex<Vec<PathBuf>>>);
 
 /// Makes the folder if it is missing.
 pub fn open_folder(folder: &Path) -> Result<File> {
@@ -82,7 +85,7 @@ pub fn grant(path: &Path, access: &Access) -> Result<()> {
 }
 
 impl Sockets {
-    pub fn claim(folder: &Path) -> Result<Self> {
+    pub fn claim(folder: &Path) -> Result<(Self, Remover)> {
         let (lock, started) = (open_folder(folder)?, Instant::now());
         loop {
             match lock.try_lock() {
@@ -96,10 +99,19 @@ impl Sockets {
                 locked => break locked?,
             }
         }
-        Ok(Self {
-            paths: Vec::new(),
-            _lock: lock,
-        })
+        let paths = Arc::<Mutex<_>>::default();
+        Ok((
+            Self {
+                paths: paths.clone(),
+                _lock: lock,
+            },
+            Remover(paths),
+        ))
+    }
+
+    pub fn remove(&mut self, path: &Path) {
+        crate::lock(&self.paths).retain(|other| other != path);
+        let _ = fs::remove_file(path);
     }
 
     /// Nobody can connect before the socket has its permissions.
@@ -114,15 +126,17 @@ impl Sockets {
         UnixAddr::new(&path)
             .and_then(|address| bind(socket.as_raw_fd(), &address))
             .with_context(|| format!("cannot listen on {}", path.display()))?;
-        self.paths.push(path.clone());
-        grant(&path, access)?;
+        crate::lock(&self.paths).push(path.clone());
+        grant(&path, access).inspect_err(|_| self.remove(&path))?;
         listen(&socket, Backlog::MAXCONN)?;
         Ok(socket.into())
     }
 }
 
-impl Drop for Sockets {
+impl Drop for Remover {
     fn drop(&mut self) {
-        self.paths.iter().for_each(|path| _ = fs::remove_file(path));
+        crate::lock(&self.0)
+            .iter()
+            .for_each(|path| _ = fs::remove_file(path));
     }
 }

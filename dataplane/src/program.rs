@@ -47,6 +47,16 @@ impl Memory {
         })
     }
 
+    /// The whole of a file that only the backend uses, and that keeps its length.
+    pub fn in_file(file: &std::fs::File) -> io::Result<Self> {
+        // SAFETY: the pages are only ever used as shared memory.
+        let mut pages = unsafe { MmapMut::map_mut(file) }?;
+        let _ = pages.advise(memmap2::Advice::PopulateWrite);
+        let bytes = NonNull::from(&mut pages[..]);
+        // SAFETY: the pages are the owner, and are never borrowed again.
+        Ok(unsafe { Self::new(bytes.cast(), bytes.len(), Arc::new(pages)) })
+    }
+
     pub fn bytes(&self) -> Shared<'_> {
         self.bytes
     }

@@ -37,6 +37,8 @@ pub struct Device {
     /// Lane 0's setup of each open queue. The other lanes' follow it in the buffer.
     queues: Vec<(QueueSetup, Arc<Buffer>)>,
     claims: Vec<Claim>,
+    /// The requests that set the ingress and the egress chain.
+    pub(crate) chains: [Option<Vec<u8>>; 2],
     info: Info,
     /// The tenant's clock counts from here.
     opened: Instant,
@@ -61,6 +63,7 @@ impl Device {
             slots: Default::default(),
             queues: Vec::new(),
             claims: Vec::new(),
+            chains: Default::default(),
             info: Info::default(),
             opened: Instant::now(),
         };
@@ -135,6 +138,9 @@ impl Device {
                 .request(Operation::Claim, claim.as_bytes())
                 .map(drop)
         })?;
+        for chain in self.chains.iter().flatten() {
+            control.request(Operation::Chain, chain)?;
+        }
         control.request(Operation::Start, &[]).map(drop)
     }
 

@@ -19,6 +19,7 @@
 //! ```
 
 mod arena;
+mod chains;
 mod control;
 mod device;
 mod programs;
@@ -36,6 +37,7 @@ pub use weft_runtime::map::{Map, Update};
 pub use weft_runtime::queue::QueueError;
 
 pub use crate::arena::Buffer;
+pub use crate::chains::Direction;
 #[doc(hidden)]
 pub use crate::control::Control;
 pub use crate::device::{Device, Info};

@@ -3,13 +3,14 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use serde_json::Value;
+use weft_abi::MAX_SLOTS;
 
-use super::read_program;
-use crate::config::DEFAULT_RUNTIME_DIR;
-use crate::operator::{self, Action, Change, MapName, Request, Upload};
+use super::change::set_function;
+use crate::config::{DEFAULT_RUNTIME_DIR, Function};
+use crate::operator::{self, Request};
 use crate::values::parse;
 
 #[derive(Subcommand)]
@@ -113,22 +114,6 @@ impl Backend {
     }
 }
 
-impl Target {
-    fn ask(self, action: Action) -> Result<Value> {
-        let request = Request::Tenant(self.tenant, Box::new(action));
-        self.backend.ask(&request)
-    }
-}
-
-impl MapTarget {
-    fn ask(self, action: impl FnOnce(MapName) -> Action) -> Result<Value> {
-        self.target.ask(action(MapName {
-            name: self.map,
-            place: self.place,
-        }))
-    }
-}
-
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
@@ -141,7 +126,7 @@ fn text(item: &Value, field: &str) -> String {
     )
 }
 
-fn describe(program: &Value) -> String {
+pub fn describe(program: &Value) -> String {
     let [place, kind, name, proof, tier, instructions, digest] = [
         "place",
         "kind",
@@ -161,64 +146,118 @@ fn describe(program: &Value) -> String {
     )
 }
 
-impl Command {
-    pub fn run(self, out: &mut impl Write) -> Result<()> {
+impl SlotTarget {
+    /// The name of the slot's function.
+    fn name(&self) -> Result<String> {
+        ensure!(
+            self.slot < MAX_SLOTS,
+            "there is no slot {}: use 0 to {}",
+            self.slot,
+            MAX_SLOTS - 1
+        );
+        Ok(self.slot.to_string())
+    }
+}
+
+impl ProgramCommand {
+    fn run(self, out: &mut impl Write) -> Result<()> {
         match self {
-            Self::Release(target) => _ = target.ask(Action::Release)?,
-            Self::Program(ProgramCommand::Load {
+            Self::Load {
                 at,
                 object,
-                name,
-                function,
-            }) => {
-                let program = match object {
-                    Some(path) => Upload::File(read_program(&path)?),
-                    None => Upload::Named(name.unwrap_or_default()),
+                name: registry,
+                function: entry,
+            } => {
+                let function = Function {
+                    name: at.name()?,
+                    object,
+                    registry,
+                    entry,
+                    ..Function::default()
                 };
-                writeln!(
-                    out,
-                    "{}",
-                    describe(&at.target.ask(Action::Load {
-                        slot: at.slot,
-                        program,
-                        function
-                    })?)
-                )?;
+                set_function(&at.target.backend, at.target.tenant, function, out)
             }
-            Self::Program(ProgramCommand::Rollback(at)) => writeln!(
-                out,
-                "{}",
-                describe(&at.target.ask(Action::RollBack { slot: at.slot })?)
-            )?,
-            Self::Program(ProgramCommand::Unload(at)) => {
-                _ = at.target.ask(Action::Unload { slot: at.slot })?
+            Self::Rollback(SlotTarget {
+                target: Target { tenant, backend },
+                slot,
+            }) => {
+                let program = backend.ask(&Request::RollBack { tenant, slot })?;
+                Ok(writeln!(out, "{}", describe(&program))?)
             }
-            Self::Map(MapCommand::List(target)) => {
-                for map in items(&target.ask(Action::Maps)?) {
+            Self::Unload(at) => {
+                let (name, Target { tenant, backend }) = (at.name()?, at.target);
+                let outcome = backend.ask(&Request::RemoveFunction { tenant, name })?;
+                ensure!(
+                    items(&outcome["changed"]).next().is_some(),
+                    "the operator has no program in slot {}: `weft status` lists them",
+                    at.slot
+                );
+                Ok(())
+            }
+        }
+    }
+}
+
+impl MapTarget {
+    fn ask(self, request: impl FnOnce(String, String, Option<String>) -> Request) -> Result<Value> {
+        self.target
+            .backend
+            .ask(&request(self.target.tenant, self.map, self.place))
+    }
+}
+
+impl MapCommand {
+    fn run(self, out: &mut impl Write) -> Result<()> {
+        match self {
+            Self::List(Target { tenant, backend }) => {
+                for map in items(&backend.ask(&Request::ListMaps { tenant })?) {
                     let shared = if map["shared"] == true {
                         ", shared by name"
                     } else {
                         ""
                     };
-                    writeln!(
-                        out,
-                        "{}\t{}\t{}{shared}",
-                        text(map, "place"),
-                        text(map, "name"),
-                        text(map, "shape")
-                    )?;
+                    let [place, name, shape] =
+                        ["place", "name", "shape"].map(|field| text(map, field));
+                    writeln!(out, "{place}\t{name}\t{shape}{shared}")?;
                 }
             }
-            Self::Map(MapCommand::Dump(map)) => {
-                items(&map.ask(Action::Dump)?).try_for_each(|entry| writeln!(out, "{entry}"))?
+            Self::Dump(map) => {
+                let entries =
+                    map.ask(|tenant, map, place| Request::DumpMap { tenant, map, place })?;
+                items(&entries).try_for_each(|entry| writeln!(out, "{entry}"))?
             }
-            Self::Map(MapCommand::Set { map, key, value }) => {
-                _ = map.ask(|name| Action::Edit(name, Change::Set(parse(&key), parse(&value))))?
+            Self::Set { map, key, value } => {
+                let (key, value) = (parse(&key), parse(&value));
+                map.ask(|tenant, map, place| Request::SetEntry {
+                    tenant,
+                    map,
+                    place,
+                    key,
+                    value,
+                })?;
             }
-            Self::Map(MapCommand::Delete { map, key }) => {
-                _ = map.ask(|name| Action::Edit(name, Change::Delete(parse(&key))))?
+            Self::Delete { map, key } => {
+                let key = parse(&key);
+                map.ask(|tenant, map, place| Request::DeleteEntry {
+                    tenant,
+                    map,
+                    place,
+                    key,
+                })?;
             }
         }
         Ok(())
+    }
+}
+
+impl Command {
+    pub fn run(self, out: &mut impl Write) -> Result<()> {
+        match self {
+            Self::Release(Target { tenant, backend }) => {
+                backend.ask(&Request::Release { tenant }).map(drop)
+            }
+            Self::Program(command) => command.run(out),
+            Self::Map(command) => command.run(out),
+        }
     }
 }

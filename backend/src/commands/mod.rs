@@ -2,6 +2,7 @@
 
 mod attach;
 mod certify;
+mod change;
 mod check;
 mod control;
 mod launch;
@@ -64,6 +65,8 @@ enum Command {
     Status(status::Status),
     /// Watch what each tenant and handler costs, and why packets are dropped
     Top(status::Top),
+    #[command(flatten)]
+    Change(change::Command),
     #[command(flatten)]
     Control(control::Command),
     #[command(flatten)]
@@ -142,6 +145,7 @@ pub fn main(provider: Provider) -> ExitCode {
         Command::Replay(replay) => replay.run(&provider, out),
         Command::Status(status) => status.run(out),
         Command::Top(top) => top.run(out),
+        Command::Change(command) => command.run(out),
         Command::Control(command) => command.run(out),
         Command::Certify(command) => command.run(&provider, out),
         Command::Child => child::serve(&provider),

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
@@ -53,7 +53,7 @@ impl Serve {
                 bail!("the config has {count} tenants: say whose socket it is, with --tenant")
             }
         };
-        Ok([(index, endpoint)].into())
+        Ok([(config.tenants[index].name.clone(), endpoint)].into())
     }
 
     pub fn run(&self, provider: Provider, out: &mut impl Write) -> Result<()> {
@@ -62,6 +62,18 @@ impl Serve {
         }
         let config = self.config.read()?;
         if self.dry_run {
+            for member in config.clone().with_files()?.members() {
+                for function in &member.functions {
+                    function.configure().with_context(|| {
+                        format!(
+                            "{} `{}`: function `{}`",
+                            member.kind(),
+                            member.name,
+                            function.name
+                        )
+                    })?;
+                }
+            }
             return Ok(out.write_all(toml::to_string(&config)?.as_bytes())?);
         }
         let format = config.observe.log_format;
@@ -78,21 +90,31 @@ impl Serve {
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         // Every thread inherits this, so the signals come to the `wait` below.
-        let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+        let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
         signals.thread_block()?;
         let endpoints = self.endpoints(&config)?;
         let metrics = metrics::Listener::open(&config.observe)?;
-        let (host, sockets) = Host::start(config, provider, endpoints)?;
+        let (host, sockets) = Host::start(
+            std::path::absolute(&self.config.config)?,
+            config,
+            provider,
+            endpoints,
+        )?;
         metrics.serve(&host)?;
         let config = &host.config;
         log::info!(
             "serving tenants: {}, workers: {}, sockets: {}",
-            config.tenants.len(),
+            host.tenants().len(),
             config.worker_count(),
             config.runtime_dir.display()
         );
         let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
-        log::info!("stopping on {}", signals.wait()?);
+        loop {
+            match signals.wait()? {
+                Signal::SIGHUP => reload(&host),
+                signal => break log::info!("stopping on {signal}"),
+            }
+        }
         host.stop();
         drop(sockets);
         // SAFETY: the call does not return. LLVM's destructors must not run under a compilation.
@@ -100,5 +122,20 @@ impl Serve {
         unsafe {
             libc::_exit(0)
         }
+    }
+}
+
+/// On a thread of its own, since compiling must not hold up a stop.
+fn reload(host: &std::sync::Arc<Host>) {
+    let host = host.clone();
+    let work = move || match host.reload() {
+        Ok(outcome) => log::info!("reloaded; {}", outcome.summary()),
+        Err(error) => log::error!("the reload has changed nothing: {error:#}"),
+    };
+    if let Err(error) = std::thread::Builder::new()
+        .name("weft-reload".into())
+        .spawn(work)
+    {
+        log::error!("the reload did not start: {error}");
     }
 }

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use weft_admission::{Policy, Program, Proof, Refusal, Summary};
-use weft_jit::{Options, Tier};
+use weft_jit::{Node, Options, Tier};
+use weft_runtime::chain::Hops;
 
 use crate::Provider;
 
@@ -22,6 +23,8 @@ pub struct Job {
     pub max_cost: u64,
     /// [`Tier::Quick`] allows that tier for a large program.
     pub options: Options,
+    /// Instead of an object: the functions of a chain, each with its edges.
+    pub links: Vec<(Job, Hops)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -44,6 +47,7 @@ impl Job {
             confine,
             max_cost: Policy::default().max_cost,
             options: Options::default(),
+            links: Vec::new(),
         }
     }
 
@@ -85,7 +89,32 @@ impl Job {
         }
     }
 
+    /// The summary is the first function's.
+    fn join(&self, provider: &Provider) -> Result<Product, Refusal> {
+        let started = Instant::now();
+        let programs = self.links.iter().map(|(job, _)| Ok(job.admit(provider)?.0));
+        let programs = programs.collect::<Result<Vec<_>, Refusal>>()?;
+        let verify_time = started.elapsed();
+        let nodes = programs.iter().zip(&self.links);
+        let nodes: Vec<_> = nodes
+            .map(|(program, &(_, hops))| Node {
+                program: Some(program),
+                hops,
+            })
+            .collect();
+        Ok(Product {
+            code: weft_jit::compile_chain(&nodes, 0, self.options).map_err(broken)?,
+            summary: programs[0].summary().clone(),
+            tier: self.options.tier,
+            verify_time,
+            compile_time: started.elapsed() - verify_time,
+        })
+    }
+
     pub fn run(&self, provider: &Provider) -> Result<Product, Refusal> {
+        if !self.links.is_empty() {
+            return self.join(provider);
+        }
         let started = Instant::now();
         let (program, _) = self.admit(provider)?;
         let verify_time = started.elapsed();

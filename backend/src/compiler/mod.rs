@@ -4,6 +4,7 @@
 mod cache;
 pub mod child;
 pub mod job;
+mod joint;
 mod store;
 mod suspects;
 mod turns;
@@ -19,6 +20,8 @@ use weft_jit::{Image, Options, Tier};
 
 use self::cache::{Cache, KEPT, KEPT_FOR_REGISTRY};
 use self::job::{Job, Product, broken};
+pub use self::joint::Chained;
+use self::joint::Joints;
 use self::store::{Entry, Store};
 use self::suspects::{Attempt, Suspects};
 use self::turns::Turns;
@@ -32,16 +35,28 @@ const NICENESS: i32 = 10;
 const STACK: usize = 64 << 20;
 
 /// Who wants a program. Each takes its own turns, and fills its own share of the cache.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Asker {
     Guest(usize),
     Operator,
     Registry,
 }
 
+impl Asker {
+    fn number(self) -> usize {
+        match self {
+            Self::Guest(tenant) => tenant,
+            Self::Operator => usize::MAX,
+            Self::Registry => usize::MAX - 1,
+        }
+    }
+}
+
 pub enum Source<'a> {
     File(&'a [u8]),
     Named(&'a str),
+    /// One of Weft's own, which its tests have proven.
+    Stock(&'a [u8]),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,6 +106,20 @@ impl Built {
         self.first_tier == Tier::Optimised || self.code.is_improved()
     }
 
+    /// The job for its optimised image. Prevail has had its say.
+    fn final_job(&self) -> Job {
+        let proof = match self.proof() {
+            Proof::Confined => Proof::Confined,
+            _ => Proof::Certified,
+        };
+        Job {
+            proof,
+            confine: false,
+            options: self.key.options,
+            ..self.job.clone()
+        }
+    }
+
     pub fn proof(&self) -> Proof {
         if self.summary.cost.is_none() {
             Proof::Confined
@@ -108,6 +137,7 @@ pub struct Compiler {
     admission: Admission,
     turns: Arc<Turns>,
     cache: Cache,
+    joints: Joints,
     store: Arc<Store>,
     /// Held while an image comes from the store, so that its users share one copy.
     loading: Mutex<()>,
@@ -116,13 +146,14 @@ pub struct Compiler {
 
 impl Compiler {
     pub fn new(provider: Provider, config: &Config) -> io::Result<Arc<Self>> {
-        // A slot on either side holds up to two programs.
-        let most = (config.tenants.len() + 1) * (KEPT + 4 * MAX_SLOTS) + KEPT_FOR_REGISTRY;
+        // Room for the programs that run, those that they replaced, and the chains.
+        let most = (config.members().count() + 1) * (KEPT + 8 * MAX_SLOTS) + KEPT_FOR_REGISTRY;
         Ok(Arc::new(Self {
             provider,
             admission: config.admission.clone(),
             turns: Arc::default(),
             cache: Cache::default(),
+            joints: Joints::default(),
             store: Store::open(&config.runtime_dir.join("images"), most)?,
             loading: Mutex::default(),
             suspects: Suspects::open(&config.runtime_dir)?,
@@ -178,21 +209,10 @@ impl Compiler {
     ) -> Result<(), Refusal> {
         let this = self.clone();
         let run = move || {
-            let _turn = this.turns.wait(match order.asker {
-                Asker::Guest(tenant) => tenant,
-                Asker::Operator => usize::MAX,
-                Asker::Registry => usize::MAX - 1,
-            });
-            // SAFETY: the call takes numbers. On Linux it affects this thread alone.
-            unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS) };
+            let _turn = this.turns.wait(order.asker.number());
             work(&this, &order);
         };
-        let thread = std::thread::Builder::new().name("weft-compiler".into());
-        thread
-            .stack_size(STACK)
-            .spawn(run)
-            .map(drop)
-            .map_err(broken)
+        in_background(run).map_err(broken)
     }
 
     fn job(
@@ -201,8 +221,9 @@ impl Compiler {
         source: Source<'_>,
         function: Option<String>,
     ) -> Result<Job, Refusal> {
+        let is_stock = matches!(source, Source::Stock(_));
         let (file, is_named) = match (source, &self.admission.registry) {
-            (Source::File(file), _) => (file.to_vec(), false),
+            (Source::File(file) | Source::Stock(file), _) => (file.to_vec(), false),
             (Source::Named(name), Some(folder)) => (
                 Registry(folder).read(name).map_err(|error| {
                     Refusal::new(error.to_string(), "`weft registry list` shows the names")
@@ -216,7 +237,9 @@ impl Compiler {
                 ));
             }
         };
-        let (object, proof) = if is_named
+        let (object, proof) = if is_stock {
+            (file, Proof::Certified)
+        } else if is_named
             || self.admission.require_certificates
             || certificate::is_certified(&file)
         {
@@ -244,6 +267,7 @@ impl Compiler {
             confine: tenant.unproven != Unproven::Refuse,
             max_cost: tenant.max_cost,
             options,
+            links: Vec::new(),
         })
     }
 
@@ -317,18 +341,7 @@ impl Compiler {
         if built.is_optimised() {
             return;
         }
-        // Prevail has had its say.
-        let proof = match built.proof() {
-            Proof::Confined => Proof::Confined,
-            _ => Proof::Certified,
-        };
-        let job = Job {
-            proof,
-            confine: false,
-            options: built.key.options,
-            ..order.job.clone()
-        };
-        let product = self.produce(order, &job, true).ok();
+        let product = self.produce(order, &built.final_job(), true).ok();
         let product = product.filter(|product| product.summary == built.summary);
         match product.and_then(|product| Some((self.load(&product).ok()?, product))) {
             Some((image, product)) => {
@@ -342,6 +355,16 @@ impl Compiler {
             ),
         }
     }
+}
+
+fn in_background(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let run = move || {
+        // SAFETY: the call takes numbers. On Linux it affects this thread alone.
+        unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS) };
+        work();
+    };
+    let thread = std::thread::Builder::new().name("weft-compiler".into());
+    thread.stack_size(STACK).spawn(run).map(drop)
 }
 
 fn keep(built: &Built, product: &Product) {

@@ -9,12 +9,13 @@ use anyhow::{Context, Result, bail, ensure};
 use weft_abi::{MAX_ADDRESSES, MAX_LANES};
 use weft_dataplane::MAX_ARENA;
 
+use super::function::{check_functions, check_wire};
 use super::port::check_port;
 use super::{Config, DeviceKind, Tenant};
 
 /// The most bytes in the path of a Unix socket.
 const MAX_PATH: usize = 107;
-const MAX_TENANTS: usize = 1024;
+pub const MAX_TENANTS: usize = 1024;
 
 /// True for names that are safe in a path and in a log line.
 pub fn is_name(name: &str) -> bool {
@@ -38,7 +39,7 @@ pub fn within<T: PartialOrd + Display>(
     Ok(())
 }
 
-fn names<'a>(what: &str, names: impl Iterator<Item = &'a String>) -> Result<()> {
+pub fn names<'a>(what: &str, names: impl Iterator<Item = &'a String>) -> Result<()> {
     let mut seen = Vec::new();
     for name in names {
         ensure!(
@@ -68,12 +69,9 @@ pub fn check(config: &Config) -> Result<()> {
         !config.runtime_dir.as_os_str().is_empty(),
         "`runtime_dir` is empty: name a folder, or leave it out"
     );
+
     ensure!(
-        !config.tenants.is_empty(),
-        "there is no tenant: add a [[tenant]] with a `name` and `addresses`"
-    );
-    ensure!(
-        config.tenants.len() <= MAX_TENANTS,
+        config.tenants.len() + config.wires.len() <= MAX_TENANTS,
         "there are more than {MAX_TENANTS} tenants: spread them over several backends"
     );
     let admission = &config.admission;
@@ -83,7 +81,18 @@ pub fn check(config: &Config) -> Result<()> {
         "certificates are of no use without `trusted_keys`: list a file from `weft keygen`"
     );
     names("port", config.ports.iter().map(|port| &port.name))?;
+    names("wire", config.wires.iter().map(|wire| &wire.name))?;
     names("tenant", config.tenants.iter().map(|tenant| &tenant.name))?;
+    for wire in &config.wires {
+        let name = &wire.name;
+        ensure!(
+            config.find(name).is_err(),
+            "a wire and a tenant are both named `{name}`: rename one"
+        );
+        check_wire(config, wire)
+            .and_then(|()| check_member(config, &wire.as_tenant()))
+            .with_context(|| format!("wire `{name}`"))?;
+    }
 
     let mut devices = HashMap::new();
     for port in &config.ports {
@@ -106,7 +115,9 @@ pub fn check(config: &Config) -> Result<()> {
         let addresses = tenant
             .addresses
             .iter()
-            .map(|net| format!("the address {}", net.addr()));
+            .map(|net| net.addr())
+            .chain(tenant.extra_addresses.iter().copied())
+            .map(|address| format!("the address {address}"));
         for what in addresses.chain(
             tenant
                 .mac_address()
@@ -128,6 +139,26 @@ fn is_host(address: IpAddr) -> bool {
     !special && address != IpAddr::from([255; 4]) && address.to_canonical() == address
 }
 
+/// What tenants and wires have in common.
+fn check_member(config: &Config, tenant: &Tenant) -> Result<()> {
+    ensure!(
+        tenant.lanes <= config.worker_count(),
+        "`lanes` is {}, and each needs a worker of its own: raise `workers`",
+        tenant.lanes
+    );
+    within("lanes", tenant.lanes, 1..=MAX_LANES)?;
+    within("weight", tenant.weight, 1..=1000)?;
+    within("max_cost", tenant.max_cost, 1..=100_000_000)?;
+    if let Some(percent) = tenant.max_cpu {
+        within("max_cpu", percent.0, 0.1..=100.0 * tenant.lanes as f64)?;
+    }
+    ensure!(
+        tenant.max_rate.is_none_or(|rate| rate.0 >= 64_000),
+        "`max_rate` is below 64 kbit/s: give it a unit, as in \"100 Mbit/s\""
+    );
+    check_functions(tenant)
+}
+
 fn check_tenant(config: &Config, tenant: &Tenant) -> Result<()> {
     if let (Some(name), None) = (&tenant.port, config.port_of(tenant)) {
         let known: Vec<_> = config.ports.iter().map(|port| port.name.as_str()).collect();
@@ -137,12 +168,13 @@ fn check_tenant(config: &Config, tenant: &Tenant) -> Result<()> {
         (1..=MAX_ADDRESSES).contains(&tenant.addresses.len()),
         "`addresses` must list 1 to {MAX_ADDRESSES}, such as \"192.0.2.2/24\""
     );
-    for address in tenant
-        .addresses
-        .iter()
-        .map(|net| net.addr())
-        .chain(tenant.gateways.iter().copied())
-    {
+    for address in tenant.addresses.iter().map(|net| net.addr()).chain(
+        tenant
+            .gateways
+            .iter()
+            .chain(&tenant.extra_addresses)
+            .copied(),
+    ) {
         ensure!(
             is_host(address),
             "{address} is not a host's address: use a unicast one"
@@ -175,12 +207,11 @@ fn check_tenant(config: &Config, tenant: &Tenant) -> Result<()> {
             .is_some_and(|mac| mac[0] & 1 == 0 && mac != [0; 6]),
         "`mac` is not a unicast MAC address: write, for example, \"02:00:00:00:00:01\""
     );
+    check_member(config, tenant)?;
     ensure!(
-        tenant.lanes <= config.worker_count(),
-        "`lanes` is {}, and each needs a worker of its own: raise `workers`",
-        tenant.lanes
+        tenant.extra_addresses.len() <= 16,
+        "`extra_addresses` lists more than 16: keep fewer"
     );
-    within("lanes", tenant.lanes, 1..=MAX_LANES)?;
     ensure!(
         tenant.nameservers.is_empty() || tenant.device == DeviceKind::VirtioNet,
         "`nameservers` are handed out by DHCP: set `device = \"virtio-net\"`, or leave them out"
@@ -189,8 +220,6 @@ fn check_tenant(config: &Config, tenant: &Tenant) -> Result<()> {
         tenant.nameservers.len() <= 8,
         "`nameservers` lists more than 8: keep fewer"
     );
-    within("weight", tenant.weight, 1..=1000)?;
-    within("max_cost", tenant.max_cost, 1..=100_000_000)?;
     within("max_arena_mib", tenant.max_arena_mib, 1..=MAX_ARENA >> 20)?;
     let longest = config.socket_of(tenant).as_os_str().len().max(
         crate::operator::socket(&config.runtime_dir)

@@ -2,9 +2,13 @@
 
 mod access;
 mod check;
+mod function;
 mod observe;
 mod port;
+mod text;
+mod units;
 
+use std::borrow::Cow;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 
@@ -14,9 +18,12 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 pub use self::access::Access;
 use self::access::{Account, Mode};
-pub use self::check::is_name;
+pub use self::check::{MAX_TENANTS, is_name};
+pub use self::function::{Function, Wire};
 pub use self::observe::Observe;
 pub use self::port::Port;
+pub use self::text::{explain, suggest};
+use self::units::{Percent, Rate};
 
 pub const DEFAULT_FILE: &str = "/etc/weft/weft.toml";
 pub const DEFAULT_RUNTIME_DIR: &str = "/run/weft";
@@ -26,6 +33,9 @@ const DEFAULT_MTU: u16 = 1500;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// Of the file that it was read from.
+    #[serde(skip)]
+    pub text_digest: [u8; 32],
     pub runtime_dir: PathBuf,
     socket_owner: Option<Account>,
     socket_group: Option<Account>,
@@ -41,11 +51,14 @@ pub struct Config {
     pub ports: Vec<Port>,
     #[serde(rename = "tenant")]
     pub tenants: Vec<Tenant>,
+    #[serde(rename = "wire", skip_serializing_if = "Vec::is_empty")]
+    pub wires: Vec<Wire>,
 }
 
 impl Default for Config {
     fn default() -> Self {
         Self {
+            text_digest: [0; _],
             runtime_dir: DEFAULT_RUNTIME_DIR.into(),
             socket_owner: None,
             socket_group: None,
@@ -59,6 +72,7 @@ impl Default for Config {
             observe: Observe::default(),
             ports: Vec::new(),
             tenants: Vec::new(),
+            wires: Vec::new(),
         }
     }
 }
@@ -73,13 +87,18 @@ pub struct Admission {
     pub registry: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tenant {
     pub name: String,
+    /// The ports, if this stands for a wire.
+    #[serde(skip)]
+    pub wire: Option<Vec<String>>,
     pub port: Option<String>,
     #[serde(deserialize_with = "addresses")]
     pub addresses: Vec<IpNet>,
+    #[serde(default)]
+    pub extra_addresses: Vec<IpAddr>,
     #[serde(default)]
     pub gateways: Vec<IpAddr>,
     pub mac: Option<String>,
@@ -91,9 +110,13 @@ pub struct Tenant {
     pub lanes: usize,
     #[serde(default = "number::<_, 1>")]
     pub weight: u32,
+    #[serde(default)]
+    pub priority: bool,
+    pub max_cpu: Option<Percent>,
+    pub max_rate: Option<Rate>,
     #[serde(default = "default_cost")]
     pub max_cost: u64,
-    #[serde(default = "number::<_, 256>")]
+    #[serde(default = "number::<_, 256>", deserialize_with = "units::mebibytes")]
     pub max_arena_mib: usize,
     #[serde(default = "number::<_, 1000>")]
     pub max_faults: u64,
@@ -104,6 +127,10 @@ pub struct Tenant {
     socket_owner: Option<Account>,
     socket_group: Option<Account>,
     socket_mode: Option<Mode>,
+    pub ingress: Option<String>,
+    pub egress: Option<String>,
+    #[serde(default, rename = "function", skip_serializing_if = "Vec::is_empty")]
+    pub functions: Vec<Function>,
 }
 
 /// What the tenant's guest is shown.
@@ -149,22 +176,102 @@ impl Config {
     pub fn read(path: &Path) -> Result<Self> {
         let text =
             std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let Ok(text) = String::from_utf8(text) else {
+        let Some(text) = text::decode(text) else {
             bail!("{} is not text: save it as UTF-8", path.display())
         };
-        Self::parse(&text).with_context(|| format!("in {}", path.display()))
+        let mut config = text::parse(&text).with_context(|| format!("in {}", path.display()))?;
+        config.text_digest = weft_admission::digest(text.as_bytes());
+        let folder = std::path::absolute(path)?.with_file_name("");
+        for function in config.functions_mut() {
+            let files = function.rules.iter_mut().chain(&mut function.object);
+            files.for_each(|file| *file = folder.join(&file));
+        }
+        Ok(config)
     }
 
-    pub fn parse(text: &str) -> Result<Self> {
-        let mut config: Self = toml::from_str(text)?;
-        config.workers = Some(config.worker_count());
-        check::check(&config)?;
-        for tenant in &mut config.tenants {
+    /// Checks it, and fills in the defaults that depend on other keys.
+    pub fn finish(&mut self) -> Result<()> {
+        self.workers = Some(self.worker_count());
+        check::check(self)?;
+        for tenant in &mut self.tenants {
             tenant.mac = tenant
                 .mac_address()
                 .map(|mac| mac.map(|byte| format!("{byte:02x}")).join(":"));
         }
-        Ok(config)
+        Ok(())
+    }
+
+    /// The tenants, and then the wires as tenants.
+    pub fn members(&self) -> impl Iterator<Item = Cow<'_, Tenant>> {
+        let wires = self.wires.iter().map(|wire| Cow::Owned(wire.as_tenant()));
+        self.tenants.iter().map(Cow::Borrowed).chain(wires)
+    }
+
+    /// The functions of the tenant or the wire with this name.
+    pub fn functions_of(&mut self, name: &str) -> Option<&mut Vec<Function>> {
+        let tenants = self
+            .tenants
+            .iter_mut()
+            .map(|it| (&it.name, &mut it.functions));
+        let wires = self
+            .wires
+            .iter_mut()
+            .map(|it| (&it.name, &mut it.functions));
+        tenants
+            .chain(wires)
+            .find(|(other, _)| *other == name)
+            .map(|(_, functions)| functions)
+    }
+
+    fn functions_mut(&mut self) -> impl Iterator<Item = &mut Function> {
+        let wires = self.wires.iter_mut().flat_map(|wire| &mut wire.functions);
+        self.tenants
+            .iter_mut()
+            .flat_map(|tenant| &mut tenant.functions)
+            .chain(wires)
+    }
+
+    /// Reads the files that its functions name.
+    pub fn with_files(mut self) -> Result<Self> {
+        for function in self.functions_mut() {
+            function
+                .read_files()
+                .with_context(|| format!("function `{}`", function.name))?;
+        }
+        Ok(self)
+    }
+
+    /// Forgets what the files that it names hold.
+    pub fn without_files(mut self) -> Self {
+        for function in self.functions_mut() {
+            function.rules_text.take_if(|_| function.rules.is_some());
+            function.object_hex.take_if(|_| function.object.is_some());
+        }
+        self
+    }
+
+    pub fn fixed_part(&self) -> Self {
+        Self {
+            tenants: Vec::new(),
+            wires: Vec::new(),
+            ..self.clone()
+        }
+    }
+
+    /// The first key that differs from `other`'s, of those that hold until the backend restarts.
+    pub fn fixed_difference(&self, other: &Self) -> Option<String> {
+        const LIVE: [&str; 6] = [
+            "tenant",
+            "wire",
+            "network",
+            "socket_owner",
+            "socket_group",
+            "socket_mode",
+        ];
+        let [own, other] = [self, other].map(|config| serde_json::json!(config.fixed_part()));
+        let mut keys = own.as_object()?.keys().chain(other.as_object()?.keys());
+        keys.find(|key| !LIVE.contains(&key.as_str()) && own[key] != other[key])
+            .cloned()
     }
 
     pub fn worker_count(&self) -> usize {
@@ -205,6 +312,34 @@ impl Config {
 }
 
 impl Tenant {
+    pub fn kind(&self) -> &'static str {
+        if self.wire.is_some() {
+            "wire"
+        } else {
+            "tenant"
+        }
+    }
+
+    /// True if it can become `other` without its guest being disconnected.
+    pub fn can_become(&self, other: &Self) -> bool {
+        let fixed = |tenant: &Self| Self {
+            extra_addresses: Vec::new(),
+            gateways: Vec::new(),
+            weight: 0,
+            priority: false,
+            max_cpu: None,
+            max_rate: None,
+            socket_owner: None,
+            socket_group: None,
+            socket_mode: None,
+            ingress: None,
+            egress: None,
+            functions: Vec::new(),
+            ..tenant.clone()
+        };
+        fixed(self) == fixed(other)
+    }
+
     /// Nothing if `mac` is not one. The default follows from the first address, so that it stays
     /// the same when the tenant restarts or moves to another host.
     pub fn mac_address(&self) -> Option<[u8; 6]> {

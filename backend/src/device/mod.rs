@@ -5,6 +5,7 @@
 //! `session`, or an ordinary `net` device. `memory` maps the guest, and `dirty` logs writes to it.
 
 mod bus;
+mod chains;
 mod dirty;
 mod memory;
 mod net;
@@ -15,6 +16,8 @@ mod setup;
 mod vhost;
 mod weft;
 
+use std::net::Shutdown;
+use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -22,12 +25,14 @@ use std::time::Duration;
 use anyhow::Result;
 use log::Level;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 use weft_dataplane::Ringer;
 
 pub use self::bus::catch_bus_errors;
 pub use self::session::Session;
 use crate::config::DeviceKind;
 use crate::host::Tenant;
+use crate::lock;
 
 /// The pause after a connection, which keeps a tenant that reconnects for ever from costing much.
 const PAUSE: Duration = Duration::from_millis(5);
@@ -40,20 +45,44 @@ const SHARE_HINT: &str = "the guest's memory is not shared with the backend: giv
 pub struct Server {
     tenant: Arc<Tenant>,
     ringer: Mutex<Ringer>,
+    /// Whether it is closed, and the connection that closing must end.
+    connection: Mutex<(bool, Option<UnixStream>)>,
+    closed: EventFd,
 }
 
 impl Server {
     pub fn new(tenant: Arc<Tenant>) -> Result<Self> {
-        let ringer = Mutex::new(Ringer::new()?);
-        Ok(Self { tenant, ringer })
+        Ok(Self {
+            tenant,
+            ringer: Mutex::new(Ringer::new()?),
+            connection: Mutex::default(),
+            closed: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
+        })
+    }
+
+    pub fn serves(&self, tenant: &Arc<Tenant>) -> bool {
+        Arc::ptr_eq(&self.tenant, tenant)
+    }
+
+    /// Ends the connection, and has [`Server::listen`] return soon.
+    pub fn close(&self) {
+        if let (_, Some(stream)) = std::mem::replace(&mut *lock(&self.connection), (true, None)) {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+        let _ = self.closed.write(1);
     }
 
     /// Serves one connection after another. A second hypervisor waits until the first has gone.
-    pub fn listen(&self, listener: &UnixListener) -> ! {
+    pub fn listen(&self, listener: &UnixListener) {
+        // The next server shares the listener for a moment.
+        let _ = listener.set_nonblocking(true);
         loop {
-            // A socket that was handed to the backend may be one that does not block.
-            let waiting = PollFd::new(std::os::fd::AsFd::as_fd(listener), PollFlags::POLLIN);
-            let _ = poll(&mut [waiting], PollTimeout::NONE);
+            let mut both = [listener.as_fd(), self.closed.as_fd()]
+                .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let _ = poll(&mut both, PollTimeout::NONE);
+            if lock(&self.connection).0 {
+                return;
+            }
             if let Ok((stream, _)) = listener.accept() {
                 self.converse(stream);
             }
@@ -63,6 +92,10 @@ impl Server {
 
     /// Returns when the connection has ended, and the guest's memory has been let go of.
     pub fn converse(&self, stream: UnixStream) {
+        match &mut *lock(&self.connection) {
+            (true, _) => return,
+            (false, copy) => *copy = stream.try_clone().ok(),
+        }
         let tenant = &*self.tenant;
         let outcome = match tenant.config.device {
             DeviceKind::Weft => weft::with_device(tenant, &self.ringer, |device| {
@@ -70,6 +103,7 @@ impl Server {
             }),
             DeviceKind::VirtioNet => vhost::converse(stream, tenant, &net::Net::new(tenant)),
         };
+        lock(&self.connection).1 = None;
         match outcome {
             Ok(()) => tenant.log.log(Level::Info, "disconnected"),
             Err(error) => tenant

@@ -9,9 +9,10 @@ use weft_abi::control::{
 use weft_abi::handler::is_provider_protocol;
 use weft_abi::queue::{MAX_CAPACITY, MAX_QUEUES, MIN_CAPACITY};
 use weft_abi::{Counters, DEVICE_VERSION, HANDLER_VERSION, MAX_SLOTS, Plain};
-use weft_dataplane::{Bells, Claims, Owner};
+use weft_dataplane::{Bells, Claims};
 use weft_runtime::queue::QueueError;
 
+use super::chains::Chains;
 use super::memory::{Arena, Table};
 use crate::compiler::{Built, Times};
 use crate::host::{Loaded, Tenant};
@@ -26,6 +27,7 @@ pub struct Session {
     arena: Option<Arena>,
     admitted: [Option<Arc<Built>>; MAX_SLOTS],
     pub attached: [Option<Loaded>; MAX_SLOTS],
+    pub chains: Chains,
     claims: Claims,
     pub is_started: bool,
 }
@@ -128,6 +130,7 @@ impl Session {
             Operation::Queue => self.set_queue(tenant, exactly(body)?),
             Operation::Claim => self.claim(tenant, exactly(body)?),
             Operation::Release => self.release(tenant, exactly(body)?),
+            Operation::Chain => self.set_chain(tenant, body),
             Operation::Start => self.start(tenant, bells()),
             _ => Err((
                 Status::Unsupported,
@@ -288,7 +291,7 @@ impl Session {
         let mut attached = self.attached.clone();
         attached[slot] = Some(loaded.clone());
         match summary.is_function {
-            true => tenant.set_functions(Owner::Guest, &attached),
+            true => self.chains.enforce(tenant, &attached, self.is_started),
             false => tenant.lanes.attach(slot, &built.code, &loaded.maps),
         }
         .ok_or_else(|| invalid("the maps do not fit"))?;
@@ -302,7 +305,14 @@ impl Session {
         tenant.lanes.set_claims(&self.claims);
         tenant.lanes.detach(slot);
         (self.attached[slot], self.admitted[slot]) = (None, None);
-        tenant.set_functions(Owner::Guest, &self.attached);
+        self.chains.enforce(tenant, &self.attached, self.is_started);
+        Ok(())
+    }
+
+    fn set_chain(&mut self, tenant: &Tenant, body: &[u8]) -> Result<(), (Status, String)> {
+        self.arena()?;
+        self.chains.edit(body)?;
+        self.chains.enforce(tenant, &self.attached, self.is_started);
         Ok(())
     }
 
@@ -406,6 +416,14 @@ impl Session {
                 bells.and_then(|bells| tenant.lanes.start(bells, self.clock.unwrap_or(0)).ok());
             started.ok_or_else(|| invalid("the workers cannot watch the event ring's kick"))?;
             tenant.log.log(log::Level::Info, "the guest has started");
+            if self
+                .chains
+                .wirings
+                .iter()
+                .any(|wiring| wiring.steps.len() > 1)
+            {
+                self.chains.enforce(tenant, &self.attached, true);
+            }
         }
         self.is_started = true;
         Ok(())

@@ -64,7 +64,7 @@ fn check_running(config: &Config, status: &serde_json::Value, report: &mut Repor
         let Some(tenant) = served.find(|tenant| tenant["name"] == **name) else {
             report.warning(
                 format!("the running backend has no tenant `{name}`"),
-                "restart it, to read the config again",
+                "run `weft reload`",
             );
             continue;
         };

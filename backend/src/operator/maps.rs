@@ -1,7 +1,7 @@
 //! Lists, dumps and edits a tenant's maps.
 
 use anyhow::{Context, Result, bail};
-use serde::{Deserialize, Serialize};
+
 use serde_json::{Value, json};
 use weft_abi::map::MapKind;
 use weft_dataplane::Owner;
@@ -14,24 +14,22 @@ use crate::host::{Loaded, Tenant};
 use crate::lock;
 use crate::values::{self, Edit};
 
-#[derive(Debug, Serialize, Deserialize)]
 pub struct MapName {
     pub name: String,
     /// The program, as `weft status` names it.
     pub place: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
 pub enum Change {
     Set(Value, Value),
     Delete(Value),
 }
 
 pub fn list(tenant: &Tenant) -> Value {
-    let describe = |(side, slot, loaded): &(Owner, usize, Loaded)| {
+    let describe = |(side, slot, loaded): &(Owner, String, Loaded)| {
         let each = |map: &weft_admission::MapDefinition| {
             json!({
-                "place": place(*side, *slot),
+                "place": place(*side, slot),
                 "name": map.name,
                 "shape": map.shape.to_string(),
                 "shared": map.pinned,
@@ -65,7 +63,7 @@ fn find(tenant: &Tenant, session: &Session, wanted: &MapName) -> Result<(Owner, 
             wanted
                 .place
                 .as_ref()
-                .is_none_or(|wanted| *wanted == place(side, slot))
+                .is_none_or(|wanted| *wanted == place(side, &slot))
         }) else {
             continue;
         };
@@ -74,7 +72,7 @@ fn find(tenant: &Tenant, session: &Session, wanted: &MapName) -> Result<(Owner, 
             .iter()
             .all(|(_, _, other, at)| other.maps[*at].bytes().start() != start)
         {
-            found.push((place(side, slot), side, loaded, index));
+            found.push((place(side, &slot), side, loaded, index));
         }
     }
     if let [(first, ..), (second, ..), ..] = &found[..] {

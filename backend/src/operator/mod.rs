@@ -1,67 +1,43 @@
-//! The control socket, through which the `weft` commands reach a running backend.
+//! The control socket, through which commands and other programs reach a running backend.
 //!
-//! A connection carries one request and one reply, each a line of JSON. The format is private to
-//! one version of Weft.
+//! A connection carries one request and one reply, each a line of JSON.
 
+mod api;
 mod maps;
-mod programs;
+mod rig;
+mod state;
 mod status;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::sys::socket::{getsockopt, sockopt};
+use serde_json::{Value, json};
 
-pub use self::maps::{Change, MapName};
-pub use self::programs::Slots;
+pub use self::api::{Kind, Request};
+pub use self::rig::{Intent, Rig, Rigger};
+pub use self::state::{State, Stored};
 pub use self::status::status;
-use crate::compiler::Source;
-use crate::host::{Host, Tenant};
+use crate::config;
+use crate::host::Host;
 
-const MAX_LINE: u64 = 4 << 20;
+const VERSION: u64 = 1;
+const MAX_LINE: u64 = 256 << 20;
+const MAX_CONNECTIONS: usize = 128;
 const PATIENCE: Duration = Duration::from_secs(10);
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
-    Status,
-    Tenant(String, Box<Action>),
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Action {
-    Load {
-        slot: usize,
-        program: Upload,
-        function: Option<String>,
-    },
-    RollBack {
-        slot: usize,
-    },
-    Unload {
-        slot: usize,
-    },
-    Release,
-    Maps,
-    Dump(MapName),
-    Edit(MapName, Change),
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Upload {
-    File(#[serde(with = "hex")] Vec<u8>),
-    Named(String),
-}
 
 /// No tenant's socket can have this name.
 pub fn socket(runtime_dir: &Path) -> PathBuf {
     runtime_dir.join("control")
 }
 
-pub fn ask(runtime_dir: &Path, request: &Request) -> Result<Value> {
+/// Returns the result, and the connection, on which some requests send more.
+pub fn call(runtime_dir: &Path, request: &Request) -> Result<(Value, BufReader<UnixStream>)> {
     let path = socket(runtime_dir);
     let mut stream = UnixStream::connect(&path).with_context(|| {
         format!(
@@ -69,70 +45,91 @@ pub fn ask(runtime_dir: &Path, request: &Request) -> Result<Value> {
             path.display()
         )
     })?;
-    stream.write_all(&[serde_json::to_vec(request)?, vec![b'\n']].concat())?;
-    let reply: Result<Value, String> =
-        serde_json::from_reader(BufReader::new(stream)).context("the backend did not answer")?;
-    reply.map_err(|message| anyhow!(message))
+    let mut request = json!(request);
+    request["version"] = VERSION.into();
+    // A backend that refuses the caller does not read the request, and its reply says why.
+    let _ = stream.write_all(format!("{request}\n").as_bytes());
+    let (mut stream, mut line) = (BufReader::new(stream), String::new());
+    let _ = stream.read_line(&mut line);
+    let mut reply: Value = serde_json::from_str(&line).context("the backend did not answer")?;
+    match reply.get_mut("result") {
+        Some(result) => Ok((result.take(), stream)),
+        None => Err(anyhow!(
+            "{}",
+            reply["error"]
+                .as_str()
+                .unwrap_or("the backend is older than this command: restart it")
+        )),
+    }
 }
 
-pub fn serve(host: &Host, listener: &UnixListener) {
+pub fn ask(runtime_dir: &Path, request: &Request) -> Result<Value> {
+    call(runtime_dir, request).map(|(result, _)| result)
+}
+
+pub fn serve(host: &Host, listener: &UnixListener, owner: u32) {
+    let open = &AtomicUsize::new(0);
     std::thread::scope(|scope| {
         for stream in listener.incoming().flatten() {
-            let _ = std::thread::Builder::new()
-                .name("weft-command".into())
-                .spawn_scoped(scope, move || converse(host, &stream));
+            if let Err(error) = admit(&stream, owner, open.load(SeqCst)) {
+                let _ = reply(&stream, Err(error));
+                continue;
+            }
+            open.fetch_add(1, SeqCst);
+            let thread = std::thread::Builder::new().name("weft-command".into());
+            let work = move || {
+                let _ = converse(host, &stream);
+                open.fetch_sub(1, SeqCst)
+            };
+            if thread.spawn_scoped(scope, work).is_err() {
+                open.fetch_sub(1, SeqCst);
+            }
         }
     });
 }
 
-fn converse(host: &Host, mut stream: &UnixStream) -> Result<()> {
+/// The socket's mode should have kept others out, but someone may have changed it.
+fn admit(stream: &UnixStream, owner: u32, open: usize) -> Result<()> {
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.set_write_timeout(Some(PATIENCE))?;
-    let mut line = String::new();
-    BufReader::new(stream.take(MAX_LINE)).read_line(&mut line)?;
-    let request = serde_json::from_str(&line)
-        .context("the backend does not understand the command: use the `weft` that it runs");
-    let reply = request
-        .and_then(|request| answer(host, request))
-        .map_err(|error| format!("{error:#}"));
-    Ok(stream.write_all(&serde_json::to_vec(&reply)?)?)
+    let caller = getsockopt(stream, sockopt::PeerCredentials)?.uid();
+    ensure!(
+        [0, owner].contains(&caller),
+        "user {caller} may not control this backend: run the command as root, or as user {owner}"
+    );
+    ensure!(
+        open < MAX_CONNECTIONS,
+        "{MAX_CONNECTIONS} commands are already running: try again"
+    );
+    Ok(())
 }
 
-fn answer(host: &Host, request: Request) -> Result<Value> {
-    let Request::Tenant(name, action) = request else {
-        return Ok(serde_json::to_value(status(host))?);
+fn reply(mut stream: &UnixStream, outcome: Result<Value>) -> Result<()> {
+    let reply = match outcome {
+        Ok(result) => json!({ "version": VERSION, "result": result }),
+        Err(error) => json!({ "version": VERSION, "error": format!("{error:#}") }),
     };
-    let tenant = host
-        .tenants
-        .iter()
-        .find(|tenant| tenant.config.name == name);
-    act(
-        tenant.with_context(|| format!("there is no tenant {name:?}: `weft status` lists them"))?,
-        *action,
-    )
+    Ok(stream.write_all(format!("{reply}\n").as_bytes())?)
 }
 
-fn act(tenant: &Tenant, action: Action) -> Result<Value> {
-    match action {
-        Action::Load {
-            slot,
-            program: Upload::File(file),
-            function,
-        } => programs::load(tenant, slot, Source::File(&file), function),
-        Action::Load {
-            slot,
-            program: Upload::Named(name),
-            function,
-        } => programs::load(tenant, slot, Source::Named(&name), function),
-        Action::RollBack { slot } => programs::roll_back(tenant, slot),
-        Action::Unload { slot } => programs::unload(tenant, slot).map(|()| Value::Null),
-        Action::Release => {
-            tenant.lanes.release();
-            tenant.compiler.suspects.release(&tenant.config.name);
-            Ok(Value::Null)
-        }
-        Action::Maps => Ok(maps::list(tenant)),
-        Action::Dump(name) => maps::dump(tenant, &name),
-        Action::Edit(name, change) => maps::edit(tenant, &name, &change).map(|()| Value::Null),
-    }
+fn read_request(stream: &UnixStream) -> Result<Request> {
+    let mut line = Vec::new();
+    let read = BufReader::new(stream.take(MAX_LINE)).read_until(b'\n', &mut line);
+    read.context("no whole request came: end it with a new line")?;
+    let mut request: serde_json::Map<_, _> =
+        serde_json::from_slice(&line).context("the request is not a JSON object on one line")?;
+    let version = request.remove("version").unwrap_or_default();
+    ensure!(
+        version == VERSION,
+        "the request's `version` is {version}: this backend speaks {VERSION}"
+    );
+    serde_json::from_value(request.into())
+        .map_err(|error| anyhow!(config::explain(&error.to_string())))
+}
+
+fn converse(host: &Host, stream: &UnixStream) -> Result<()> {
+    reply(
+        stream,
+        read_request(stream).and_then(|request| api::answer(host, request)),
+    )
 }

@@ -9,23 +9,24 @@ use crate::device::Session;
 use crate::host::{Host, Loaded, Tenant};
 use crate::lock;
 
-/// Every program of a tenant, in the order that packets meet them.
-pub fn programs(tenant: &Tenant, session: &Session) -> Vec<(Owner, usize, Loaded)> {
-    let operator = lock(&tenant.operator).current.clone();
-    let guest = session.attached.clone();
-    let side = |(side, slots): (Owner, [Option<Loaded>; _])| {
-        (0..)
-            .zip(slots)
-            .filter_map(move |(slot, loaded)| Some((side, slot, loaded?)))
-    };
-    [(Owner::Operator, operator), (Owner::Guest, guest)]
-        .into_iter()
-        .flat_map(side)
-        .collect()
+/// Every program of a tenant with its name, or the number of its slot: the operator's first.
+pub fn programs(tenant: &Tenant, session: &Session) -> Vec<(Owner, String, Loaded)> {
+    let rig = tenant.rig();
+    let operators = rig.functions.iter().map(|running| {
+        (
+            Owner::Operator,
+            running.function.name.clone(),
+            running.loaded.clone(),
+        )
+    });
+    let guests = session.attached.iter().enumerate();
+    let guests =
+        guests.filter_map(|(slot, loaded)| Some((Owner::Guest, slot.to_string(), loaded.clone()?)));
+    operators.chain(guests).collect()
 }
 
 /// How a program is named on the command line.
-pub fn place(side: Owner, slot: usize) -> String {
+pub fn place(side: Owner, slot: &str) -> String {
     format!(
         "{}/{slot}",
         if side == Owner::Guest {
@@ -36,11 +37,11 @@ pub fn place(side: Owner, slot: usize) -> String {
     )
 }
 
-pub fn program(side: Owner, slot: usize, loaded: &Loaded) -> Value {
+pub fn program(side: Owner, slot: &str, loaded: &Loaded) -> Value {
     json!(describe(side, slot, loaded))
 }
 
-fn describe(side: Owner, slot: usize, loaded: &Loaded) -> shown::Program {
+fn describe(side: Owner, slot: &str, loaded: &Loaded) -> shown::Program {
     let (built, summary) = (&loaded.built, &loaded.built.summary);
     let pick = |holds, [yes, no]: [&str; 2]| if holds { yes } else { no }.into();
     shown::Program {
@@ -69,23 +70,26 @@ pub fn status(host: &Host) -> shown::Status {
     };
     let tenant = |tenant: &Tenant| {
         let (lanes, quarantine) = (tenant.lanes.counters(), tenant.quarantine());
+        let failure = tenant.rig().failure.clone();
         let state = match (&quarantine, lock(&tenant.guest).is_started) {
+            _ if failure.is_some() => "shut",
+            _ if tenant.config.wire.is_some() => "wire",
             (Some(_), _) => "quarantined",
             (_, true) => "running",
             _ => "detached",
         };
         let programs = programs(tenant, &lock(&tenant.guest));
-        let describe = |(side, slot, loaded)| describe(side, slot, &loaded);
+        let describe = |(side, slot, loaded): (_, String, _)| describe(side, &slot, &loaded);
         shown::Tenant {
             name: tenant.config.name.clone(),
             state: state.into(),
-            reason: quarantine,
+            reason: failure.or(quarantine),
             quarantined_programs: tenant.compiler.suspects.of(&tenant.config.name),
             programs: programs.into_iter().map(describe).collect(),
             counters: counters(lanes.iter().copied().sum()),
             lanes: lanes.into_iter().map(counters).collect(),
             port: tenant.config.port.clone(),
-            weight: tenant.config.weight,
+            weight: tenant.live().weight,
             ..Default::default()
         }
     };
@@ -93,7 +97,7 @@ pub fn status(host: &Host) -> shown::Status {
         version: env!("CARGO_PKG_VERSION").into(),
         metrics: crate::observe::metrics::address().map(|address| address.to_string()),
         ports: host.config.ports.iter().enumerate().map(port).collect(),
-        tenants: host.tenants.iter().map(|each| tenant(each)).collect(),
+        tenants: host.tenants().iter().map(|each| tenant(each)).collect(),
         ..Default::default()
     }
 }

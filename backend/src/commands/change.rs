@@ -1,0 +1,214 @@
+//! The commands that change a running backend's config.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+
+use super::control::{Backend, describe};
+use crate::config::{Config, Function};
+use crate::host::Outcome;
+use crate::operator::{Kind, Request};
+
+/// The keys whose values are lists, and those whose values are text even if they look like numbers.
+const LISTS: [&str; 6] = [
+    "addresses",
+    "extra_addresses",
+    "gateways",
+    "nameservers",
+    "ports",
+    "peers",
+];
+const TEXTS: [&str; 7] = [
+    "port",
+    "network",
+    "ingress",
+    "egress",
+    "forward",
+    "backward",
+    "socket_mode",
+];
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Have the backend read its config file again, which undoes what commands have changed
+    Reload(Backend),
+    /// Print the config that is in force
+    Config(Backend),
+    /// Add, change or remove a tenant, with its share and its chains
+    #[command(subcommand)]
+    Tenant(Edit),
+    /// Add, change or remove a chain between ports
+    #[command(subcommand)]
+    Wire(Edit),
+    /// Add, change or remove a VLAN or VXLAN network
+    #[command(subcommand)]
+    Network(Edit),
+    /// Give a tenant or a wire a function for its chains, or take one away
+    #[command(subcommand)]
+    Function(FunctionEdit),
+}
+
+#[derive(Subcommand)]
+pub enum Edit {
+    /// Make it with these keys of the config, or set them if it exists
+    Add(Settings),
+    /// Change these keys of the config
+    Set(Settings),
+    /// Remove it, if it exists
+    Remove {
+        name: String,
+        #[command(flatten)]
+        backend: Backend,
+    },
+}
+
+#[derive(Args)]
+pub struct Settings {
+    name: String,
+    /// Such as weight=4 or addresses=192.0.2.2/24,2001:db8::2/64. No value means the default
+    #[arg(value_name = "KEY=VALUE", value_parser = setting, required = true)]
+    settings: Vec<(String, Value)>,
+    #[command(flatten)]
+    backend: Backend,
+}
+
+#[derive(Subcommand)]
+pub enum FunctionEdit {
+    /// Load a function, in the place of any of that name, whose maps it keeps
+    #[command(group = clap::ArgGroup::new("source").required(true))]
+    Set {
+        tenant: String,
+        name: String,
+        /// A stock function, such as firewall
+        #[arg(long, value_name = "NAME", group = "source")]
+        stock: Option<String>,
+        /// The stock function's rules
+        #[arg(long, value_name = "FILE", requires = "stock")]
+        rules: Option<PathBuf>,
+        /// An object file, bare or certified
+        #[arg(long, value_name = "FILE", group = "source")]
+        object: Option<PathBuf>,
+        /// A program of the registry
+        #[arg(long, value_name = "NAME", group = "source")]
+        registry: Option<String>,
+        /// The XDP program to start in [default: the first that no program array holds]
+        #[arg(long, value_name = "NAME")]
+        entry: Option<String>,
+        #[command(flatten)]
+        backend: Backend,
+    },
+    /// Remove a function that no chain names, with its maps
+    Remove {
+        tenant: String,
+        name: String,
+        #[command(flatten)]
+        backend: Backend,
+    },
+}
+
+fn setting(text: &str) -> Result<(String, Value), &'static str> {
+    let (key, value) = text
+        .split_once('=')
+        .ok_or("write KEY=VALUE, such as weight=4")?;
+    let (key, value) = (key.trim(), value.trim());
+    let as_toml = value.parse::<toml::Value>().ok().map(|value| json!(value));
+    let value = match as_toml {
+        _ if value.is_empty() => Value::Null,
+        Some(list @ Value::Array(_)) => list,
+        _ if LISTS.contains(&key) => value.split(',').map(str::trim).collect(),
+        Some(value) if !TEXTS.contains(&key) => value,
+        _ => value.into(),
+    };
+    Ok((key.into(), value))
+}
+
+impl Edit {
+    fn request(self, kind: Kind) -> (Backend, Request) {
+        let must_exist = matches!(self, Self::Set(_));
+        match self {
+            Self::Add(Settings {
+                name,
+                settings,
+                backend,
+            })
+            | Self::Set(Settings {
+                name,
+                settings,
+                backend,
+            }) => {
+                let settings = settings.into_iter().collect();
+                (
+                    backend,
+                    Request::Set {
+                        kind,
+                        name,
+                        settings,
+                        must_exist,
+                    },
+                )
+            }
+            Self::Remove { name, backend } => (backend, Request::Remove { kind, name }),
+        }
+    }
+}
+
+/// The files are read here, with the caller's rights, and sent along.
+pub fn set_function(
+    backend: &Backend,
+    tenant: String,
+    mut function: Function,
+    out: &mut impl Write,
+) -> Result<()> {
+    for path in function.rules.iter_mut().chain(&mut function.object) {
+        *path = std::path::absolute(&path)?;
+    }
+    function.read_files()?;
+    let program = backend.ask(&Request::SetFunction { tenant, function })?;
+    Ok(writeln!(out, "{}", describe(&program))?)
+}
+
+impl Command {
+    pub fn run(self, out: &mut impl Write) -> Result<()> {
+        let (backend, request) = match self {
+            Self::Reload(backend) => (backend, Request::Reload),
+            Self::Config(backend) => {
+                let config: Config = serde_json::from_value(backend.ask(&Request::Config)?)?;
+                return Ok(out.write_all(toml::to_string(&config.without_files())?.as_bytes())?);
+            }
+            Self::Tenant(edit) => edit.request(Kind::Tenant),
+            Self::Wire(edit) => edit.request(Kind::Wire),
+            Self::Network(edit) => edit.request(Kind::Network),
+            Self::Function(FunctionEdit::Remove {
+                tenant,
+                name,
+                backend,
+            }) => (backend, Request::RemoveFunction { tenant, name }),
+            Self::Function(FunctionEdit::Set {
+                tenant,
+                name,
+                stock,
+                rules,
+                object,
+                registry,
+                entry,
+                backend,
+            }) => {
+                let function = Function {
+                    name,
+                    stock,
+                    rules,
+                    object,
+                    registry,
+                    entry,
+                    ..Function::default()
+                };
+                return set_function(&backend, tenant, function, out);
+            }
+        };
+        let outcome: Outcome = serde_json::from_value(backend.ask(&request)?)?;
+        Ok(writeln!(out, "{}", outcome.summary())?)
+    }
+}

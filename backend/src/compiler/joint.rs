@@ -1,0 +1,145 @@
+//! Compiles a chain's functions as one, in the background. The chain runs meanwhile.
+#![allow(unsafe_code)]
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, Weak};
+
+use weft_dataplane::Joint;
+use weft_runtime::chain::Hops;
+
+use super::job::{Job, Product};
+use super::store::Entry;
+use super::{Asker, Built, Compiler, Key, Order};
+use crate::lock;
+
+/// The most instructions in a joint image, which bounds the time that it takes; and in one of its
+/// functions, above which nothing is optimised anyway.
+const MOST_IN_ALL: u32 = 8192;
+const MOST_IN_EACH: u32 = 4096;
+
+/// A chain's joint image. Tenants that run the same functions in the same graph share it.
+pub struct Chained {
+    pub code: Arc<Joint>,
+    links: Vec<(Arc<Built>, Hops)>,
+    description: String,
+    file: Arc<Entry>,
+}
+
+#[derive(Default)]
+pub struct Joints {
+    known: Mutex<HashMap<String, Weak<Chained>>>,
+    /// Each asker that has a thread at work, with its tenants' chains that are still to do.
+    pending: Mutex<HashMap<Asker, VecDeque<(String, Weak<Chained>)>>>,
+}
+
+impl Compiler {
+    /// Nothing if the chain gains nothing by it, or is too large.
+    pub fn join(
+        self: &Arc<Self>,
+        asker: Asker,
+        tenant: &str,
+        links: &[(Arc<Built>, Hops)],
+    ) -> Option<Arc<Chained>> {
+        let sizes = || links.iter().map(|(built, _)| built.summary.instructions);
+        if links.len() < 2 || sizes().sum::<u32>() > MOST_IN_ALL || sizes().max()? > MOST_IN_EACH {
+            return None;
+        }
+        let describe = |(built, hops): &(Arc<Built>, Hops)| {
+            format!(
+                "{} {hops:?}\n",
+                built.key.describe(built.summary.cost.is_none())
+            )
+        };
+        let description: String = links.iter().map(describe).collect();
+        let mut known = lock(&self.joints.known);
+        let chained = known
+            .get(&description)
+            .and_then(Weak::upgrade)
+            .unwrap_or_else(|| {
+                let chained = Arc::new(Chained {
+                    code: Arc::new(Joint::new(links.iter().map(|(built, _)| &*built.code))),
+                    links: links.to_vec(),
+                    file: self.store.hold(&description),
+                    description: description.clone(),
+                });
+                known.retain(|_, other| other.strong_count() > 0);
+                known.insert(description, Arc::downgrade(&chained));
+                if let Some(product) = self.store.read(&chained.description) {
+                    self.complete(&chained, &product);
+                }
+                chained
+            });
+        drop(known);
+        if !chained.code.is_complete() {
+            self.queue(asker, tenant, &chained);
+        }
+        Some(chained)
+    }
+
+    /// An asker has one thread, however often it changes its chains, and those that it has given up
+    /// are never compiled.
+    fn queue(self: &Arc<Self>, asker: Asker, tenant: &str, chained: &Arc<Chained>) {
+        let (mut pending, wish) = (lock(&self.joints.pending), Arc::downgrade(chained));
+        if let Some(list) = pending.get_mut(&asker) {
+            list.retain(|(_, other)| other.strong_count() > 0 && !other.ptr_eq(&wish));
+            return list.push_back((tenant.into(), wish));
+        }
+        let this = self.clone();
+        if super::in_background(move || this.work_through(asker)).is_ok() {
+            pending.insert(asker, [(tenant.into(), wish)].into());
+        }
+    }
+
+    fn work_through(&self, asker: Asker) {
+        loop {
+            let _turn = self.turns.wait(asker.number() ^ 1 << 32);
+            let mut pending = lock(&self.joints.pending);
+            let Some((tenant, wish)) = pending.get_mut(&asker).and_then(VecDeque::pop_front) else {
+                pending.remove(&asker);
+                return;
+            };
+            drop(pending);
+            if let Some(chained) = wish.upgrade().filter(|chained| !chained.code.is_complete()) {
+                self.compile_chain(asker, tenant, &chained);
+            }
+        }
+    }
+
+    fn compile_chain(&self, asker: Asker, tenant: String, chained: &Chained) {
+        let first = &chained.links[0].0;
+        let links = chained
+            .links
+            .iter()
+            .map(|(built, hops)| (built.final_job(), *hops));
+        let order = Order {
+            asker,
+            tenant,
+            key: Key {
+                digest: weft_admission::digest(chained.description.as_bytes()),
+                ..first.key.clone()
+            },
+            job: Job {
+                links: links.collect(),
+                options: first.key.options,
+                ..Job::new(Vec::new(), None, false)
+            },
+        };
+        match self.produce(&order, &order.job, true) {
+            Ok(product) => {
+                let _ = chained.file.write(&product);
+                self.complete(chained, &product);
+            }
+            Err(refusal) => log::warn!(
+                "{}: a chain's functions stay apart: {refusal}",
+                order.tenant
+            ),
+        }
+    }
+
+    fn complete(&self, chained: &Chained, product: &Product) {
+        if let Ok(image) = self.load(product) {
+            // SAFETY: the image owns its entry points, and was made from these links.
+            unsafe { chained.code.complete(image.entry_points(), image) };
+        }
+    }
+}

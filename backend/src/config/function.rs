@@ -1,0 +1,230 @@
+//! The config's functions, and its wires: chains between ports.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use weft_abi::MAX_SLOTS;
+use weft_functions::Configured;
+
+use super::check::names;
+use super::units::{Percent, Rate};
+use super::{Config, Tenant, Unproven, default_cost, number, suggest, text};
+use crate::chain::{EXITS, Graph};
+
+const MAX_FUNCTIONS: usize = 64;
+const MAX_RULES: usize = 64 << 20;
+
+/// One of the operator's functions.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Function {
+    pub name: String,
+    pub stock: Option<String>,
+    pub rules: Option<PathBuf>,
+    pub object: Option<PathBuf>,
+    pub registry: Option<String>,
+    /// The XDP program to start in.
+    pub entry: Option<String>,
+    /// What the two files hold, in their place or once they have been read.
+    pub rules_text: Option<String>,
+    pub object_hex: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Wire {
+    pub name: String,
+    pub ports: Vec<String>,
+    pub forward: Option<String>,
+    pub backward: Option<String>,
+    #[serde(default = "number::<_, 1>")]
+    pub lanes: usize,
+    #[serde(default = "number::<_, 1>")]
+    pub weight: u32,
+    #[serde(default)]
+    pub priority: bool,
+    pub max_cpu: Option<Percent>,
+    pub max_rate: Option<Rate>,
+    #[serde(default = "default_cost")]
+    pub max_cost: u64,
+    #[serde(default)]
+    pub unproven: Unproven,
+    #[serde(default, rename = "function", skip_serializing_if = "Vec::is_empty")]
+    pub functions: Vec<Function>,
+}
+
+impl Wire {
+    /// A wire runs as a tenant that has chains and nothing else.
+    pub fn as_tenant(&self) -> Tenant {
+        let Self {
+            name,
+            ports,
+            forward,
+            backward,
+            functions,
+            ..
+        } = self.clone();
+        Tenant {
+            name,
+            wire: Some(ports),
+            ingress: forward,
+            egress: backward,
+            functions,
+            lanes: self.lanes,
+            weight: self.weight,
+            priority: self.priority,
+            max_cpu: self.max_cpu,
+            max_rate: self.max_rate,
+            max_cost: self.max_cost,
+            unproven: self.unproven,
+            ..Tenant::default()
+        }
+    }
+}
+
+fn read(path: &Path, most: usize) -> Result<Vec<u8>> {
+    let (shown, mut bytes) = (path.display(), Vec::new());
+    let is_file = path
+        .metadata()
+        .with_context(|| format!("cannot read {shown}"))?
+        .is_file();
+    ensure!(is_file, "{shown} is not an ordinary file: name one");
+    std::fs::File::open(path)
+        .and_then(|file| file.take(most as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {shown}"))?;
+    ensure!(
+        bytes.len() <= most,
+        "{shown} is larger than {} MiB: is it the right file?",
+        most >> 20
+    );
+    Ok(bytes)
+}
+
+impl Function {
+    /// True if it is in one of the slots of `weft program`. Those run first on ingress.
+    pub fn is_in_slot(&self) -> bool {
+        (0..MAX_SLOTS).any(|slot| self.name == slot.to_string())
+    }
+
+    /// Reads those of its files that it does not hold yet.
+    pub fn read_files(&mut self) -> Result<()> {
+        if let (Some(path), None) = (&self.rules, &self.rules_text) {
+            let text = text::decode(read(path, MAX_RULES)?);
+            self.rules_text =
+                Some(text.with_context(|| {
+                    format!("{} is not text: save it as UTF-8", path.display())
+                })?);
+        }
+        if let (Some(path), None) = (&self.object, &self.object_hex) {
+            self.object_hex = Some(hex::encode(read(path, weft_abi::control::MAX_REQUEST)?));
+        }
+        Ok(())
+    }
+
+    /// Nothing unless it is a stock function.
+    pub fn configure(&self) -> Result<Option<Configured>> {
+        let Some(stock) = &self.stock else {
+            return Ok(None);
+        };
+        let configured =
+            weft_functions::configure(stock, self.rules_text.as_deref().unwrap_or_default());
+        configured.map(Some).with_context(|| match &self.rules {
+            Some(path) => format!("in {}", path.display()),
+            None => "in its rules".into(),
+        })
+    }
+
+    fn check(&self) -> Result<()> {
+        ensure!(
+            EXITS.iter().all(|exit| exit.0 != self.name),
+            "that word ends a path of a chain: choose another name"
+        );
+        let has_object = self.object.is_some() || self.object_hex.is_some();
+        let sources = [self.stock.is_some(), has_object, self.registry.is_some()];
+        ensure!(
+            sources.iter().filter(|is_set| **is_set).count() == 1,
+            "set one of `stock`, `object` and `registry`"
+        );
+        let stocks = weft_functions::NAMES.iter().copied();
+        match self.stock.as_deref() {
+            Some(stock) if !weft_functions::NAMES.contains(&stock) => {
+                bail!(
+                    "there is no `stock` function {stock:?}: {}",
+                    suggest(stock, stocks)
+                )
+            }
+            None if self.rules.is_some() || self.rules_text.is_some() => {
+                bail!("`rules` are for stock functions: fill this one's maps with `weft map set`")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Tenant {
+    /// The operator's ingress and egress chains.
+    pub fn graphs(&self) -> Result<[Graph; 2]> {
+        let known: Vec<_> = self
+            .functions
+            .iter()
+            .map(|function| function.name.as_str())
+            .collect();
+        let parse = |text: &Option<String>, keys: [&str; 2]| {
+            let key = keys[usize::from(self.wire.is_some())];
+            Graph::parse(text.as_deref().unwrap_or_default(), &known)
+                .with_context(|| format!("in `{key}`"))
+        };
+        let ingress = parse(&self.ingress, ["ingress", "forward"])?;
+        let egress = parse(&self.egress, ["egress", "backward"])?;
+        let slots = (0..MAX_SLOTS)
+            .map(|slot| slot.to_string())
+            .filter(|slot| !egress.has(slot));
+        Ok([ingress.behind(slots), egress])
+    }
+}
+
+pub fn check_functions(tenant: &Tenant) -> Result<()> {
+    ensure!(
+        tenant.functions.len() <= MAX_FUNCTIONS,
+        "it has more than {MAX_FUNCTIONS} functions: remove some"
+    );
+    names(
+        "function",
+        tenant.functions.iter().map(|function| &function.name),
+    )?;
+    for function in &tenant.functions {
+        function
+            .check()
+            .with_context(|| format!("function `{}`", function.name))?;
+    }
+    tenant.graphs().map(drop)
+}
+
+pub fn check_wire(config: &Config, wire: &Wire) -> Result<()> {
+    ensure!(
+        (1..=2).contains(&wire.ports.len()),
+        "`ports` must list two, or one that packets return by"
+    );
+    ensure!(
+        wire.ports.len() == 2 && wire.ports[0] != wire.ports[1] || wire.backward.is_none(),
+        "`backward` is for packets from a second port: list one in `ports`, or leave it out"
+    );
+    for name in &wire.ports {
+        let known = config.ports.iter().map(|port| port.name.as_str());
+        ensure!(
+            known.clone().any(|port| port == name),
+            "there is no port {name:?}: {}",
+            suggest(name, known)
+        );
+        let first = config.wires.iter().find(|other| other.ports.contains(name));
+        if let Some(other) = first.filter(|other| other.name != wire.name) {
+            bail!(
+                "port {name:?} already belongs to the wire {}: a port has at most one",
+                other.name
+            );
+        }
+    }
+    Ok(())
+}

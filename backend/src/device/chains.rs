@@ -1,0 +1,101 @@
+//! The chains that a guest makes of its own functions.
+
+use weft_abi::control::{ChainSetup, Status};
+use weft_abi::function::{FROM_INSIDE, FROM_OUTSIDE};
+use weft_abi::{MAX_SLOTS, Plain};
+use weft_dataplane::Owner;
+
+use crate::chain::{EXITS, Graph, Wiring};
+use crate::compiler::Asker;
+use crate::config::is_name;
+use crate::host::{Loaded, Tenant};
+
+/// Nodes are named by their slots' numbers.
+#[derive(Clone, Default)]
+pub struct Chains {
+    /// For ingress and egress. Without one, ingress has every function that egress has not.
+    graphs: [Option<Graph>; 2],
+    pub wirings: [Wiring; 2],
+}
+
+impl Chains {
+    /// Takes in a `Chain` request. [`Chains::enforce`] must follow.
+    pub fn edit(&mut self, body: &[u8]) -> Result<(), (Status, String)> {
+        let invalid = |message: &str| (Status::Invalid, message.to_owned());
+        let setup = ChainSetup::read(body, 0).filter(|setup| setup.reserved == 0);
+        let (Some(setup), Some(Ok(text))) = (
+            setup,
+            body.get(size_of::<ChainSetup>()..).map(str::from_utf8),
+        ) else {
+            return Err((
+                Status::Malformed,
+                "the request is not a ChainSetup and text in UTF-8".into(),
+            ));
+        };
+        let side = [FROM_OUTSIDE, FROM_INSIDE]
+            .iter()
+            .position(|&side| side == setup.side);
+        let side =
+            side.ok_or_else(|| invalid("a chain's side is 1 for ingress, or 2 for egress"))?;
+        let names = setup
+            .names
+            .each_ref()
+            .map(|name| str::from_utf8(name).unwrap_or("?").trim_end_matches('\0'));
+        let known: Vec<_> = names.into_iter().filter(|name| !name.is_empty()).collect();
+        for (place, name) in known.iter().enumerate() {
+            if !is_name(name)
+                || known[..place].contains(name)
+                || EXITS.iter().any(|exit| exit.0 == *name)
+            {
+                return Err(invalid(&format!(
+                    "{name:?} cannot name a function: give each its own, of letters, digits, `-`, `_` and `.`"
+                )));
+            }
+        }
+        let graph =
+            Graph::parse(text, &known).map_err(|error| invalid(&format!("{error:.500}")))?;
+        let slot = |name: &str| {
+            names
+                .iter()
+                .position(|&other| other == name)
+                .unwrap_or_default()
+                .to_string()
+        };
+        self.graphs[side] = (!text.trim().is_empty()).then(|| graph.renamed(slot));
+        Ok(())
+    }
+
+    /// Has the lanes run the chains over these programs. A slot without a function passes
+    /// everything. Joint images are not asked for while the guest is still setting up.
+    pub fn enforce(
+        &mut self,
+        tenant: &Tenant,
+        attached: &[Option<Loaded>; MAX_SLOTS],
+        is_started: bool,
+    ) -> Option<()> {
+        let egress = self.graphs[1].clone().unwrap_or_default();
+        let unused = (0..MAX_SLOTS)
+            .map(|slot| slot.to_string())
+            .filter(|slot| !egress.has(slot));
+        let ingress = self.graphs[0]
+            .clone()
+            .unwrap_or_else(|| Graph::default().behind(unused));
+        let find = |name: &str| {
+            let loaded = attached.get(name.parse::<usize>().ok()?)?.as_ref();
+            loaded.filter(|loaded| loaded.built.summary.is_function)
+        };
+        let joiner = (
+            &tenant.compiler,
+            Asker::Guest(tenant.index),
+            tenant.config.name.as_str(),
+        );
+        let wirings =
+            [ingress, egress].map(|graph| Wiring::new(&graph, find, is_started.then_some(joiner)));
+        let chains = tenant
+            .lanes
+            .prepare_chains([&wirings[0].nodes, &wirings[1].nodes])?;
+        tenant.lanes.set_chains(Owner::Guest, chains);
+        self.wirings = wirings;
+        Some(())
+    }
+}

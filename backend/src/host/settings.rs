@@ -1,0 +1,59 @@
+//! What the dataplane is told of a config.
+
+use std::time::Duration;
+
+use weft_dataplane::{Keys, PortSettings, Settings, Share, TenantSettings};
+
+use crate::config::{self, Config};
+
+/// `members` are the config's tenants and wires, each with its index.
+pub fn settings(
+    config: &Config,
+    members: &[(usize, &config::Tenant)],
+    keys: Option<&Keys>,
+) -> Settings {
+    let port = |(index, port): (usize, &config::Port)| PortSettings {
+        name: port.name.clone(),
+        device: port.device(index),
+        mtu: port.mtu,
+    };
+    let port_named = |name: Option<&String>| {
+        config
+            .ports
+            .iter()
+            .position(|port| Some(&port.name) == name)
+    };
+    let tenant = |&(id, tenant): &(usize, &config::Tenant)| TenantSettings {
+        id,
+        wire: tenant
+            .wire
+            .as_ref()
+            .and_then(|ports| Some([port_named(ports.first())?, port_named(ports.last())?])),
+        port: config.port_of(tenant),
+        mac: tenant.mac_address().unwrap_or_default(),
+        mtu: config.mtu_of(tenant),
+        addresses: tenant.addresses.clone(),
+        extra_addresses: tenant.extra_addresses.clone(),
+        gateways: tenant.gateways.clone(),
+        lanes: tenant.lanes,
+        share: Share {
+            weight: tenant.weight,
+            has_priority: tenant.priority,
+            max_cpu: tenant.max_cpu.map(|percent| percent.0 / 100.0),
+            max_bits_per_second: tenant.max_rate.map(|rate| rate.0),
+        },
+        fuel: tenant.max_cost,
+        max_faults: tenant.max_faults,
+        rights: keys.map(|keys| keys.rights(id)),
+    };
+    Settings {
+        workers: (0..config.worker_count())
+            .map(|worker| config.cores.get(worker).copied())
+            .collect(),
+        spin: Duration::from_micros(config.spin_us.into()),
+        takes_turns: false,
+        dpdk_arguments: config.dpdk_args.clone(),
+        ports: config.ports.iter().enumerate().map(port).collect(),
+        tenants: members.iter().map(tenant).collect(),
+    }
+}

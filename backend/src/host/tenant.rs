@@ -1,0 +1,73 @@
+//! One tenant, or one wire, of a running backend.
+
+use std::sync::{Arc, Mutex};
+
+use weft_abi::Counter;
+use weft_dataplane::{Keys, Memory, Window};
+use weft_runtime::map::Map;
+
+use crate::compiler::{Built, Compiler};
+use crate::operator::Rig;
+use crate::throttle::Throttle;
+use crate::{config, device, lock};
+
+/// A program with its maps. Each memory holds every lane's copy.
+#[derive(Clone)]
+pub struct Loaded {
+    pub built: Arc<Built>,
+    pub maps: Vec<Memory>,
+}
+
+impl Loaded {
+    /// The copies of a map: one, or one for each lane.
+    pub fn copies(&self, index: usize) -> impl Iterator<Item = Map<'_>> {
+        let (shape, memory) = (
+            self.built.summary.maps[index].shape,
+            self.maps[index].bytes(),
+        );
+        (0..).map_while(move |copy| Map::new(shape, memory.skip(copy * shape.bytes() as usize)?))
+    }
+}
+
+pub struct Tenant {
+    /// No other tenant has it at the same time.
+    pub index: usize,
+    /// As it was when the tenant was made. [`Tenant::live`] has the keys that can change.
+    pub config: config::Tenant,
+    pub(super) live: Mutex<Arc<config::Tenant>>,
+    pub mtu: u16,
+    pub lanes: weft_dataplane::Tenant,
+    pub window: Arc<Window>,
+    pub keys: Option<Arc<Keys>>,
+    pub compiler: Arc<Compiler>,
+    pub log: Throttle,
+    pub guest: Mutex<device::Session>,
+    pub operator: Mutex<Arc<Rig>>,
+}
+
+impl Tenant {
+    pub fn live(&self) -> Arc<config::Tenant> {
+        lock(&self.live).clone()
+    }
+
+    pub fn rig(&self) -> Arc<Rig> {
+        lock(&self.operator).clone()
+    }
+
+    /// Why the guest's programs are stopped, if they are.
+    pub fn quarantine(&self) -> Option<String> {
+        let counters: weft_abi::Counters = self
+            .lanes
+            .is_quarantined()
+            .then(|| self.lanes.counters().into_iter().sum())?;
+        Some(format!(
+            "quarantined: its programs faulted {} times within a second (in all, {} bad accesses \
+             and {} runs out of fuel); once they are mended, the operator can run `weft release \
+             {}`",
+            self.config.max_faults,
+            counters.get(Counter::DropFault),
+            counters.get(Counter::DropNoFuel),
+            self.config.name
+        ))
+    }
+}

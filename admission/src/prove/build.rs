@@ -5,7 +5,7 @@ use prevail::ir::program::Program;
 use prevail::ir::syntax::{AccessType, Assertion, BinOp, Comparable, Exit, Instruction, Value};
 
 use super::graph::{NOTHING, Node};
-use super::{Prover, gave_up, live, translate, unknown};
+use super::{Prover, gave_up, lean, live, translate, unknown};
 use crate::analysis::{Analysis, Facts, Regions};
 use crate::flatten::{FRAME, Flat};
 use crate::isa::{Op, Operand};
@@ -128,13 +128,12 @@ impl Prover<'_> {
             let known = registers
                 .iter()
                 .flat_map(|&(register, value)| translate::bounds(register, value));
+            let instructions = match self.is_lean {
+                true => lean::instructions,
+                false => translate::instructions,
+            };
             let mut list = known
-                .chain(translate::instructions(
-                    op,
-                    facts,
-                    frames,
-                    &mut self.platform,
-                ))
+                .chain(instructions(op, facts, frames, &mut self.platform))
                 .chain(if *op == Op::Enter {
                     unknown::fill(&arrays, top(depth), &mut self.platform)
                 } else {
@@ -160,6 +159,10 @@ impl Prover<'_> {
             }
             if let Op::Load { .. } = op {
                 self.allow_spills(index, facts);
+            }
+            if let Some(check) = lean::also_checked(op, facts).filter(|_| self.is_lean) {
+                let more = self.assertions(&check)?;
+                self.graph.nodes[last.from as usize].assertions.extend(more);
             }
             match *op {
                 Op::Exit => self.graph.cfg.add_child(&last, &Label::exit()),

@@ -3,6 +3,7 @@
 mod build;
 mod explain;
 mod graph;
+mod lean;
 mod live;
 mod platform;
 mod translate;
@@ -35,13 +36,31 @@ struct Prover<'b> {
     /// Without the maps, which are not needed until the analysis.
     info: ProgramInfo,
     options: EbpfVerifierOptions,
+    /// Whether operations are translated by [`lean`].
+    is_lean: bool,
 }
+
+/// Below this many operations, a lean attempt saves too little to be worth its risk of failing.
+const LEAN_FROM: usize = 256;
 
 pub fn prove(
     flat: &Flat,
     maps: &[MapDefinition],
     analysis: &Analysis,
     budget: &Budget,
+) -> Result<(), Objection> {
+    if flat.ops.len() >= LEAN_FROM && attempt(flat, maps, analysis, budget, true).is_ok() {
+        return Ok(());
+    }
+    attempt(flat, maps, analysis, budget, false)
+}
+
+fn attempt(
+    flat: &Flat,
+    maps: &[MapDefinition],
+    analysis: &Analysis,
+    budget: &Budget,
+    is_lean: bool,
 ) -> Result<(), Objection> {
     let attempt = catch_unwind(AssertUnwindSafe(|| {
         let mut options = EbpfVerifierOptions::default();
@@ -62,6 +81,7 @@ pub fn prove(
             platform,
             info,
             options,
+            is_lean,
         };
         prover.build(flat, maps, analysis)?;
         prover.analyze(flat, maps, analysis).or_else(|_| {

@@ -131,8 +131,24 @@ pub fn instructions(
     depth: usize,
     platform: &mut Platform,
 ) -> Vec<Instruction> {
+    let mut list = bare(op, facts, depth, platform);
+    let is_weak = match *op {
+        Op::Alu { alu, wide, .. } => !wide || !matches!(alu, Alu::Move | Alu::Add | Alu::Sub),
+        Op::Load { .. } => facts.operands[0].regions() != Regions::DATA,
+        _ => false,
+    };
+    if let (Op::Alu { target, .. } | Op::Load { target, .. }, Some(result), true) =
+        (*op, facts.result, is_weak)
+    {
+        list.extend(bounds(target, result));
+    }
+    list
+}
+
+/// The same, without the bounds of the result.
+pub fn bare(op: &Op, facts: &Facts, depth: usize, platform: &mut Platform) -> Vec<Instruction> {
     let frame = |depth: usize| format!("frame{depth}").into();
-    let mut list = match *op {
+    match *op {
         Op::Alu {
             alu,
             wide,
@@ -223,18 +239,7 @@ pub fn instructions(
             stack_frame_prefix: "".into(),
         })],
         Op::Jump(_) | Op::Branch(..) => Vec::new(),
-    };
-    let is_weak = match *op {
-        Op::Alu { alu, wide, .. } => !wide || !matches!(alu, Alu::Move | Alu::Add | Alu::Sub),
-        Op::Load { .. } => facts.operands[0].regions() != Regions::DATA,
-        _ => false,
-    };
-    if let (Op::Alu { target, .. } | Op::Load { target, .. }, Some(result), true) =
-        (*op, facts.result, is_weak)
-    {
-        list.extend(bounds(target, result));
     }
-    list
 }
 
 fn arithmetic(

@@ -13,7 +13,7 @@ use crate::isa::{Access, FRAME_POINTER, Operand, Register};
 use crate::program::MapDefinition;
 
 /// Prevail has one register more than eBPF.
-const SCRATCH: Register = 11;
+pub const SCRATCH: Register = 11;
 
 fn word(base: Register, offset: i64, value: Register, is_load: bool) -> Instruction {
     let (access, value) = (
@@ -45,7 +45,7 @@ fn some_value(target: Register, value_size: u32, platform: &mut Platform) -> Ins
     })
 }
 
-fn some_number(target: Register, within: Range, platform: &mut Platform) -> Vec<Instruction> {
+pub fn some_number(target: Register, within: Range, platform: &mut Platform) -> Vec<Instruction> {
     [
         vec![
             some_value(target, 8, platform),

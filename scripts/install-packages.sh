@@ -6,9 +6,9 @@ packages=()
 for group in "$@"; do
     case $group in
     build) packages+=(build-essential pkg-config llvm-22-dev clang-22 libdpdk-dev libzstd-dev
-        zlib1g-dev libbpf-dev libxdp-dev libpcap-dev) ;;
+        zlib1g-dev libbpf-dev linux-libc-dev libxdp-dev libpcap-dev) ;;
     vm) packages+=(qemu-system-x86 busybox-static cpio iproute2 ethtool iputils-ping) ;;
-    test) packages+=(libbpf-dev linux-libc-dev xdp-tools) ;;
+    test) packages+=(xdp-tools) ;;
     servers) packages+=(redis-server redis-tools memcached nginx wrk iperf3 curl python3) ;;
     deploy) packages+=(systemd libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients dkms kmod
         bsdutils) ;;

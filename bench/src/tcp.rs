@@ -235,7 +235,9 @@ impl Sender {
 
 pub fn loss() -> Result<Comparison, String> {
     let mut ports = vec!["dpdk = 'net_af_packet0,iface=weft0'"];
-    ports.extend(kernel::obstacle().is_none().then_some("af_xdp = 'weft0'"));
+    if kernel::obstacle().is_none() {
+        ports.extend(["af_xdp = 'weft0'", "af_xdp = 'weft0'\noffloads = true"]);
+    }
     let both = |port| PLACEMENTS.map(|placement| (port, placement));
     let setups: Vec<Setup> = ports.into_iter().flat_map(both).collect();
     // One backend at a time, since a port is polled even when it is idle.

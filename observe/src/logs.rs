@@ -8,7 +8,7 @@ use serde_json::json;
 /// A record about a tenant has this target, followed by the tenant's name.
 pub const TENANT: &str = "weft_backend::tenant::";
 /// The libraries' own lines are off: a guest can cause them at any rate.
-const FILTER: &str = "off,weft_backend=info";
+const FILTER: &str = "off,weft_backend=info,weft_dataplane=info";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

@@ -29,7 +29,11 @@ pub fn serve() -> ExitCode {
         path => peers::native(&std::fs::read(path).expect("the IR is there")),
     };
     // SAFETY: the only tenants are the benchmark's, and they load what the IR was built from.
-    weft_backend::main(unsafe { Provider::default().with_compiler(compile) })
+    let provider = unsafe { Provider::default().with_compiler(compile) };
+    weft_backend::main(match std::env::var_os(crate::fairness::TAKES_TURNS) {
+        Some(_) => provider.taking_turns(),
+        None => provider,
+    })
 }
 
 /// Two tenants that exchange short messages, on the worker's core.

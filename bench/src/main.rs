@@ -1,9 +1,12 @@
 //! `make bench`: Weft against its peers, in one run. `docs/performance.md` gives the methods.
 
 mod builds;
+mod fairness;
+mod forwarding;
 mod linux_tcp;
 mod linux_udp;
 mod measure;
+mod replay;
 mod restart;
 mod rpc;
 mod servers;
@@ -120,6 +123,54 @@ const BENCHMARKS: &[Benchmark] = &[
         "packets per second",
         Target::AtLeast(0.95),
         xdp::open,
+    ),
+    benchmark(
+        "forward_vs_testpmd",
+        "packets per second",
+        Target::AtLeast(0.9),
+        forwarding::macswap,
+    ),
+    benchmark(
+        "forward_vs_floor",
+        "packets per second",
+        Target::None,
+        forwarding::floor,
+    ),
+    benchmark(
+        "chain8_vs_chain1",
+        "packets per second",
+        Target::AtLeast(0.8),
+        forwarding::long_chain,
+    ),
+    benchmark(
+        "tenants256_vs_1",
+        "packets per second",
+        Target::AtLeast(0.7),
+        forwarding::tenants,
+    ),
+    benchmark(
+        "workers2_vs_1",
+        "packets per second",
+        Target::AtLeast(1.8),
+        forwarding::workers,
+    ),
+    benchmark(
+        "victim_p99_vs_unfair",
+        "ns",
+        Target::AtMost(0.2),
+        fairness::victim,
+    ),
+    benchmark(
+        "share_vs_weight",
+        "percent of a core",
+        Target::AtLeast(0.95),
+        fairness::shares,
+    ),
+    benchmark(
+        "idle256_vs_1",
+        "µs of CPU per second",
+        Target::Within(10_000.0),
+        fairness::idle,
     ),
     benchmark("swap_vs_kernel", "ns", Target::AtMost(1.0), swap::compare),
     benchmark(

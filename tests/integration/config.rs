@@ -101,6 +101,65 @@ fn each_mistake_is_named() {
 }
 
 #[test]
+fn a_config_means_the_same_as_people_save_it() {
+    let plain = "[[tenant]]\nname = 'web'\naddresses = ['2001:db8::a/64']\nmac = '02:00:00:00:00:0a'\nmax_arena_mib = 64\n";
+    let expected = dry_run(plain);
+    assert_eq!(expected.0, 0);
+    for variant in [
+        format!("\u{feff}{plain}"),
+        plain.replace('\n', "  # why\r\n\t"),
+        plain.replace("= '", "= ' ").replace("64']", "64 ']"),
+        plain.replace("db8::a", "DB8::A").replace(":0a", ":0A"),
+        plain.replace("= 64", "= '64M'"),
+        plain.replace("= 64", "= '64 MiB'"),
+    ] {
+        assert_eq!(dry_run(&variant), expected, "{variant}");
+    }
+}
+
+#[test]
+fn a_mistake_gets_its_file_and_line() {
+    let rules = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&rules, "\n\nnonsense\n").unwrap();
+    let function = "[[tenant.function]]\nname = 'f'\n";
+    let db = "[[tenant]]\nname = 'db'\naddresses = ['192.0.2.3/24']\n";
+    for (rest, parts) in [
+        (
+            "wieght = 2".into(),
+            ["line 4: unknown field `wieght`", "did you mean `weight`?"],
+        ),
+        ("weight = 'x'".into(), ["line 4", "weight = 'x'"]),
+        (
+            format!("weight = 5\n{db}weight = 0"),
+            ["line 8: tenant `db`", "`weight` is 0"],
+        ),
+        (
+            format!("{db}port = 'uplink'"),
+            ["line 7", "there is no port"],
+        ),
+        (db.replace(".3/", ".2/"), ["line 6", "again to `db`"]),
+        (TENANT.into(), ["line 4", "two tenants are named"]),
+        ("max_rate = '10 MB/s'".into(), ["line 4", "100 Mbit/s"]),
+        (
+            format!("ingress = 'f -> g'\n{function}stock = 'macswap'"),
+            ["line 4", "no function \"g\""],
+        ),
+        (
+            format!("{function}stock = 'firewal'"),
+            ["line 6", "did you mean `firewall`?"],
+        ),
+        (
+            format!("{function}stock = 'firewall'\nrules = {:?}", rules.path()),
+            ["line 3", rules.path().to_str().unwrap()],
+        ),
+    ] {
+        let (status, printed) = dry_run(&format!("{TENANT}{rest}"));
+        assert_says(printed, &parts);
+        assert_eq!(status, 1);
+    }
+}
+
+#[test]
 fn a_second_backend_is_turned_away_and_sigterm_removes_the_sockets() {
     let mut backend = Backend::pair("", "");
     let (status, printed) = weft(&format!(

@@ -2,9 +2,12 @@
 
 mod admission;
 mod certificates;
+mod chains;
+mod changes;
 mod compiler;
 mod config;
 mod confinement;
+mod fairness;
 mod hostile;
 mod ports;
 mod protocols;

@@ -64,10 +64,11 @@ impl Host {
         // What commands have changed carries on, unless the file has changed too.
         let (stored, source) = (state.read()?, State::digest(&file));
         let is_resumed = stored.source == source;
-        let config = match is_resumed {
+        let mut config = match is_resumed {
             true => stored.config.clone(),
             false => change::with_slots_of(&stored.config, file),
-        };
+};
+config.finish()?;
 
         let keys = config
             .protection_keys

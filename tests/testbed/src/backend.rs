@@ -29,6 +29,29 @@ impl Backend {
         format!("{top}\n{}{}", tenant("a", 1), tenant("b", 2))
     }
 
+    /// Tenants `t0`, `t1` and so on, from 10.0.0.1 up. `each` gives one's other keys.
+    pub fn crowd_config(count: usize, each: impl Fn(usize) -> String) -> String {
+        let tenant = |number: usize| {
+            let [.., high, low] = (number + 1).to_be_bytes();
+            format!(
+                "[[tenant]]\nname = 't{number}'\naddresses = ['10.0.{high}.{low}/16']\n{}\n",
+                each(number)
+            )
+        };
+        (0..count).map(tenant).collect()
+    }
+
+    /// Waits until each of a tenant's chains runs as one image.
+    pub fn await_joint(&self, name: &str) {
+        eventually("the chains are joint", || {
+            let status = self.status(name);
+            let chains = status["chains"]
+                .as_array()
+                .expect("the status lists chains");
+            chains.iter().all(|chain| chain["joint"] == true)
+        });
+    }
+
     pub fn pair(top: &str, each: &str) -> Self {
         Self::start(&Self::pair_config(top, each))
     }
@@ -150,6 +173,19 @@ impl Backend {
         all.find(|item| item["name"] == name)
             .unwrap_or_else(|| panic!("{name} is not in the status"))
             .clone()
+    }
+
+    /// Asked on the control socket, which is quicker than starting a command.
+    pub fn sent_by_first_port(&self) -> u64 {
+        use std::io::Write;
+        let mut stream = std::os::unix::net::UnixStream::connect(self.folder().join("control"))
+            .expect("the backend runs");
+        writeln!(stream, r#"{{"version": 1, "command": "status"}}"#).expect("the backend listens");
+        let reply: Value =
+            serde_json::from_reader(std::io::BufReader::new(stream)).expect("the reply is JSON");
+        reply["result"]["ports"][0]["counters"]["sent"]
+            .as_u64()
+            .expect("there is a port")
     }
 
     pub fn counter(&self, name: &str, counter: &str) -> u64 {

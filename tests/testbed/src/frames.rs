@@ -2,6 +2,19 @@
 
 use etherparse::{PacketBuilder, VlanId};
 
+/// A UDP datagram over IPv4, from the first address to the second.
+pub fn udp(mac: [u8; 6], [from, to]: [[u8; 4]; 2], payload: &[u8]) -> Vec<u8> {
+    let (mut frame, ethernet) = (
+        Vec::new(),
+        PacketBuilder::ethernet2([2, 0, 0, 0, 0xff, 0xff], mac),
+    );
+    let written = ethernet
+        .ipv4(from, to, 64)
+        .udp(1000, 7)
+        .write(&mut frame, payload);
+    written.map(|()| frame).expect("the frame is built")
+}
+
 /// A UDP datagram over IPv4, from 192.0.2.1 to the tenant that [`crate::Wire::tenant`] numbers so.
 pub fn udp_to(tenant: u8, port: u16, payload: &[u8]) -> Vec<u8> {
     let mut frame = Vec::new();

@@ -5,6 +5,7 @@
 mod backend;
 mod cable;
 pub mod frames;
+pub mod hog;
 pub mod kernel;
 mod network;
 mod process;

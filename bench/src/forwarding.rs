@@ -1,0 +1,184 @@
+//! Packets per second through a port: against testpmd, and as chains, tenants and workers grow.
+
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use weft_guest_driver::{Device, Options, Source};
+use weft_testbed::{Backend, Process, frames, programs};
+
+use crate::measure::{Comparison, best, cores, interleave, pin};
+use crate::replay::{Forwarder, NULL_PORT, looping_port, rate, signal};
+
+const ROUNDS: usize = 15;
+const MACSWAP: &str = "{ name = 'f0', stock = 'macswap' }";
+
+/// A wire from the null port back to it, through these functions, which are named `f0` and so on.
+fn wire(workers: usize, functions: &[String]) -> Forwarder {
+    let names: Vec<_> = (0..functions.len())
+        .map(|number| format!("f{number}"))
+        .collect();
+    let backend = Backend::start(&format!(
+        "cores = {:?}\n{NULL_PORT}[[wire]]\nname = 'w'\nports = ['p']\nlanes = {workers}\nforward = '{}'\nfunction = [{}]",
+        &cores()[..workers],
+        names.join(" -> "),
+        functions.join(", ")
+    ));
+    backend.await_joint("w");
+    Forwarder::new(backend)
+}
+
+struct Testpmd(Process);
+
+impl Testpmd {
+    fn start(mode: &str, burst: usize) -> Self {
+        let [worker, main] = cores();
+        let mut command = Command::new("stdbuf");
+        let line = format!(
+            "-oL dpdk-testpmd --lcores 0@{main},1@{worker} --no-pci --no-huge -m 256 --no-shconf --no-telemetry \
+             --vdev net_null0 -- --interactive --auto-start --no-mlockall --no-flush-rx --port-topology=loop \
+             --total-num-mbufs=8192 --mbcache=512 --forward-mode={mode} --burst={burst}"
+        );
+        command.args(line.split(' '));
+        let mut testpmd = Self(Process::spawn(command));
+        testpmd.sent();
+        signal(testpmd.0.id(), Signal::SIGSTOP);
+        testpmd
+    }
+
+    fn sent(&mut self) -> u64 {
+        self.0.type_line("show port stats 0");
+        let line = self.0.expect("TX-packets:");
+        let count = line
+            .split_whitespace()
+            .skip_while(|word| *word != "TX-packets:")
+            .nth(1);
+        count
+            .and_then(|count| count.parse().ok())
+            .expect("testpmd counts")
+    }
+
+    fn rate(&mut self) -> f64 {
+        rate(self.0.id(), || self.sent())
+    }
+}
+
+fn against_testpmd(mode: &str, functions: &[String]) -> Result<Comparison, String> {
+    if Command::new("dpdk-testpmd").arg("--help").output().is_err() {
+        return Err("there is no dpdk-testpmd: install dpdk-dev".into());
+    }
+    let (weft, bursts) = (wire(1, functions), [32, 64, 128, 256]);
+    let mut peers = bursts.map(|burst| Testpmd::start(mode, burst));
+    pin(&cores()[1..]);
+    let place = |burst| bursts.iter().position(|&other| other == burst).unwrap_or(0);
+    let burst = best(
+        "testpmd",
+        &bursts,
+        |rate| rate,
+        |burst| peers[place(burst)].rate(),
+    );
+    Ok(interleave(
+        ROUNDS,
+        || weft.rate(),
+        || peers[place(burst)].rate(),
+    ))
+}
+
+pub fn macswap() -> Result<Comparison, String> {
+    against_testpmd("macswap", &[MACSWAP.into()])
+}
+
+/// Against forwarding that touches no packet.
+pub fn floor() -> Result<Comparison, String> {
+    against_testpmd("io", &[MACSWAP.into()])
+}
+
+fn compare(weft: &Forwarder, peer: &Forwarder) -> Result<Comparison, String> {
+    pin(&cores()[1..]);
+    Ok(interleave(ROUNDS, || weft.rate(), || peer.rate()))
+}
+
+pub fn long_chain() -> Result<Comparison, String> {
+    let counter = programs::compile("steps", "-DCOUNT");
+    let functions: Vec<_> = (0..8)
+        .map(|number| format!("{{ name = 'f{number}', object = '{counter}' }}"))
+        .collect();
+    compare(&wire(1, &functions), &wire(1, &functions[..1]))
+}
+
+pub fn workers() -> Result<Comparison, String> {
+    if cores()[0] == cores()[1] {
+        return Err("this machine has one core".into());
+    }
+    compare(&wire(2, &[MACSWAP.into()]), &wire(1, &[MACSWAP.into()]))
+}
+
+/// Tenants whose guests each count and mirror what the port brings, one packet for each in turn.
+pub struct Crowd {
+    pub forwarder: Forwarder,
+    _guests: Vec<Device>,
+    _capture: tempfile::NamedTempFile,
+}
+
+impl Crowd {
+    pub fn start(count: usize, payload: usize) -> Self {
+        let capture = tempfile::NamedTempFile::new().expect("a temporary file");
+        // From the subnet's broadcast address, so that the answers need no neighbour.
+        let frame = |number: usize| {
+            let [.., high, low] = (number % count + 1).to_be_bytes();
+            frames::udp(
+                [2, 0, 0, 0, high, low],
+                [[10, 0, 255, 255], [10, 0, high, low]],
+                &vec![0; payload],
+            )
+        };
+        let each = |number: usize| {
+            format!(
+                "port = 'p'\nmac = '02:00:00:00:{:02x}:{:02x}'",
+                (number + 1) >> 8,
+                (number + 1) & 0xff
+            )
+        };
+        let port = looping_port((0..1024).map(frame), capture.path());
+        let backend = Backend::start(&format!(
+            "cores = [{}]\n{port}{}",
+            cores()[0],
+            Backend::crowd_config(count, each)
+        ));
+        let mirror = weft_functions::configure("mirror", "").expect("it needs no rules");
+        let guests = attach(
+            &backend,
+            count,
+            &[&programs::compile("steps", "-DCOUNT").bytes, mirror.object],
+        );
+        backend.await_joint("t0");
+        Self {
+            forwarder: Forwarder::new(backend),
+            _guests: guests,
+            _capture: capture,
+        }
+    }
+}
+
+/// A guest with these functions for each of a crowd's tenants.
+pub fn attach(backend: &Backend, count: usize, functions: &[&[u8]]) -> Vec<Device> {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+    let mut options = Options::default();
+    options.arena_bytes = 2 << 20;
+    let guest = |number| {
+        let mut device = Device::connect(backend.socket(&format!("t{number}")), &options)?;
+        for object in functions {
+            device.load(Source::Object(object))?;
+        }
+        Ok::<_, weft_guest_driver::Error>(device)
+    };
+    (0..count)
+        .map(|number| guest(number).expect("the guest sets up"))
+        .collect()
+}
+
+pub fn tenants() -> Result<Comparison, String> {
+    let [many, one] = [256, 1].map(|count| Crowd::start(count, 18));
+    compare(&many.forwarder, &one.forwarder)
+}

@@ -1,0 +1,313 @@
+//! Graphs of functions: on a tenant's two sides, and between ports.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+
+use weft_abi::function::Verdict;
+use weft_admission::Proof;
+use weft_guest_driver::{Direction, Program, Source};
+use weft_jit::{Instance, Options};
+use weft_runtime::chain::{OUT, straight};
+use weft_testbed::hog::PAYLOAD;
+use weft_testbed::{Backend, Namespace, PATIENCE, Stream, UdpTenant, frames, programs};
+
+use crate::{FUEL, admit, assert_says, compiled};
+
+fn step(flags: &str) -> programs::Object {
+    programs::compile("steps", flags)
+}
+
+/// A function that signs with this letter, and obeys the payload's order if asked to.
+fn signer(letter: char, more: &str) -> programs::Object {
+    step(&format!("-DMARK={} {more}", letter as u8 - b'a'))
+}
+
+fn load(tenant: &mut UdpTenant, object: &programs::Object) -> Program {
+    tenant
+        .udp
+        .device()
+        .load(Source::Object(&object.bytes))
+        .unwrap()
+}
+
+fn pair(backend: &Backend) -> [UdpTenant; 2] {
+    ["a", "b"].map(|name| UdpTenant::new(backend.device(name), 7))
+}
+
+fn ordering(order: char) -> Vec<u8> {
+    [&[order as u8], &PAYLOAD[1..]].concat()
+}
+
+/// The functions that the next datagram has crossed, in order.
+fn path(tenant: &mut UdpTenant) -> String {
+    let marks = tenant.receive().1.into_iter().skip(1).rev();
+    marks.filter(|&mark| mark != b'.').map(char::from).collect()
+}
+
+fn seen(backend: &Backend, tenant: &str, function: &str) -> u64 {
+    let dump = backend.weft(&format!(
+        "map dump {tenant} tallies --place operator/{function}"
+    ));
+    serde_json::from_str::<serde_json::Value>(&dump).unwrap()["value"]["packets"]
+        .as_u64()
+        .unwrap()
+}
+
+#[test]
+fn a_graph_fans_out_and_in_the_same_way_apart_and_joint() {
+    let backend = Backend::pair("", "");
+    for (name, more) in [('p', "-DOBEY"), ('q', ""), ('r', ""), ('s', "")] {
+        backend.weft(&format!(
+            "function set b {name} --object {}",
+            signer(name, more)
+        ));
+    }
+    let [mut a, mut b] = pair(&backend);
+    backend.weft("tenant set b ingress=p->s;p:2->q->s;p:3->r->q;p:4->out;p:5->drop;p:6->bounce");
+    for round in 1..=2 {
+        for (order, expected) in [('.', "ps"), ('2', "pqs"), ('3', "prqs"), ('4', "p")] {
+            a.send("10.0.0.2:7", &ordering(order));
+            assert_eq!(path(&mut b), expected);
+        }
+        a.send("10.0.0.2:7", &ordering('t'));
+        assert_eq!(path(&mut a), "p");
+        "d567"
+            .chars()
+            .for_each(|order| a.send("10.0.0.2:7", &ordering(order)));
+        backend.expect_count("b", "drop_handler", 2 * round);
+        backend.expect_count("b", "drop_forbidden", round);
+        backend.expect_count("b", "drop_no_route", round);
+        backend.await_joint("b");
+    }
+    assert_says(
+        backend.refusal("tenant set b ingress=p->q->r->q"),
+        &["`q -> r -> q` is a cycle"],
+    );
+    assert_says(
+        backend.refusal("function remove b q"),
+        &["there is no function \"q\""],
+    );
+    a.send("10.0.0.2:7", &ordering('3'));
+    assert_eq!(path(&mut b), "prqs");
+}
+
+#[test]
+fn the_operators_chains_stand_outside_the_guests_and_both_outlive_the_backend() {
+    let mut backend = Backend::pair("", "");
+    let [mut a, mut b] = pair(&backend);
+    for (name, tenant) in [("a", &mut a), ("b", &mut b)] {
+        backend.weft(&format!(
+            "function set {name} o --object {}",
+            signer('o', "")
+        ));
+        backend.weft(&format!("tenant set {name} ingress=o egress=o"));
+        let names = [
+            ("g", load(tenant, &signer('g', "-DOBEY"))),
+            ("h", load(tenant, &signer('h', ""))),
+        ];
+        let device = tenant.udp.device();
+        device
+            .set_chain(Direction::Ingress, "h -> g", &names)
+            .unwrap();
+        device.set_chain(Direction::Egress, "h", &names).unwrap();
+        let mut refusal = |graph| {
+            device
+                .set_chain(Direction::Egress, graph, &names)
+                .unwrap_err()
+        };
+        assert_says(refusal("g -> h -> g"), &["is a cycle"]);
+        assert_says(refusal("o"), &["there is no function \"o\""]);
+    }
+    for _ in 0..2 {
+        a.send("10.0.0.2:7", PAYLOAD);
+        assert_eq!(path(&mut b), "HOohg");
+        backend.restart();
+        for tenant in [&mut a, &mut b] { tenant.udp.device().counters().unwrap(); }
+    }
+    assert_eq!((seen(&backend, "a", "o"), seen(&backend, "b", "o")), (2, 2));
+
+    // What the guest bounces still crosses the operator's egress; the oldest mark has gone.
+    a.send("10.0.0.2:7", &ordering('t'));
+    assert_eq!(path(&mut a), "OohgOohg");
+    // What its own egress bounces never leaves it.
+    let names = [("g", load(&mut a, &signer('e', "-DOBEY")))];
+    a.udp
+        .device()
+        .set_chain(Direction::Egress, "g", &names)
+        .unwrap();
+    a.send("10.0.0.2:7", &ordering('t'));
+    assert_eq!(path(&mut a), "Ehg");
+}
+
+#[test]
+fn no_chain_sends_from_an_address_that_was_not_granted() {
+    let backend = Backend::pair("", "");
+    let ([mut a, mut b], forger) = (pair(&backend), step("-DSOURCE=9"));
+    backend.weft(&format!("function set a nat --object {forger}"));
+    backend.weft("tenant set a ingress=nat egress=nat");
+    a.send("10.0.0.2:7", PAYLOAD);
+    backend.expect_count("a", "drop_forbidden", 1);
+
+    backend.weft("tenant set a extra_addresses=10.0.0.9");
+    a.send("10.0.0.2:7", PAYLOAD);
+    assert_eq!(b.receive().0, "10.0.0.9:7".parse().unwrap());
+    b.send("10.0.0.9:7", PAYLOAD);
+    assert_eq!(a.receive().1, PAYLOAD);
+
+    // The address is the operator's to use, and not the guest's.
+    let names = [("forger", load(&mut a, &forger))];
+    a.udp
+        .device()
+        .set_chain(Direction::Egress, "forger", &names)
+        .unwrap();
+    a.send("10.0.0.2:7", PAYLOAD);
+    backend.expect_count("a", "drop_forbidden", 2);
+    assert_eq!(backend.counter("b", "received"), 1);
+}
+
+#[test]
+fn a_guest_cannot_share_the_operators_map_by_its_name() {
+    let (backend, counter) = (
+        Backend::pair("", ""),
+        programs::compile("counter", "-DSHARED"),
+    );
+    let [mut a, mut b] = pair(&backend);
+    backend.weft(&format!("program load b {counter}"));
+    a.send("10.0.0.2:7", PAYLOAD);
+    b.receive();
+    let own = load(&mut b, &counter);
+    let tally = b
+        .udp
+        .device()
+        .map(own, "tallies", 0)
+        .unwrap()
+        .get(&[0; 4])
+        .unwrap();
+    assert_eq!(tally.read::<u64>(0), Some(0));
+}
+
+#[test]
+fn a_chain_changes_under_traffic_and_keeps_its_maps() {
+    let (backend, counter) = (Backend::pair("", ""), step("-DCOUNT"));
+    for name in ["first", "second", "third"] {
+        backend.weft(&format!("function set b {name} --object {counter}"));
+    }
+    backend.weft("tenant set b ingress=first");
+    let _echo = backend.echo("b");
+    let stream = Stream::from_tenant(UdpTenant::new(backend.device("a"), 1), "10.0.0.2:7");
+    for graph in [
+        "first->second",
+        "third->first->second",
+        "second->first",
+        "first",
+    ] {
+        backend.weft(&format!("tenant set b ingress={graph}"));
+        stream.expect_progress();
+        backend.weft(&format!("function set b first --object {counter}"));
+        backend.await_joint("b");
+    }
+    assert_eq!(stream.finish(), seen(&backend, "b", "first"));
+}
+
+#[test]
+fn a_joint_image_does_what_its_functions_do_one_after_another() {
+    let names = [
+        "metadata",
+        "vlan",
+        "flow_counter",
+        "resize",
+        "metadata",
+        "header_parser",
+    ];
+    let objects = names.map(|name| programs::compile(&format!("corpus/{name}"), ""));
+    let all = objects
+        .each_ref()
+        .map(|object| admit(&object.bytes, Proof::Certified).unwrap());
+    let mut apart = all
+        .each_ref()
+        .map(|program| compiled(program, Options::default()));
+
+    let hops = |place: usize| {
+        straight(if place + 1 < all.len() {
+            place as u8 + 1
+        } else {
+            OUT
+        })
+    };
+    let nodes: Vec<_> = all
+        .iter()
+        .enumerate()
+        .map(|(place, program)| (program, hops(place)))
+        .collect();
+    let (mut joint, mut passed) = (
+        Instance::chain(&nodes, Options::default(), FUEL).unwrap(),
+        0,
+    );
+    for frame in [
+        frames::varied(1, 300, &[18, 200, 1400]),
+        frames::rough(2, 300),
+    ]
+    .concat()
+    {
+        let (mut verdict, mut packet) = (Verdict::Pass, frame.clone());
+        for function in &mut apart {
+            if verdict == Verdict::Pass {
+                let outcome = function.run(&packet).unwrap();
+                (verdict, packet) = (outcome.verdict, outcome.packet);
+            }
+        }
+        let outcome = joint.run(&frame).unwrap();
+        let verdict = if verdict == Verdict::Aborted {
+            Verdict::Drop
+        } else {
+            verdict
+        };
+        assert_eq!((outcome.verdict, outcome.packet), (verdict, packet));
+        passed += usize::from(verdict != Verdict::Drop);
+    }
+    assert!(passed > 100, "{passed}");
+}
+
+#[test]
+fn a_wire_carries_linuxs_tcp_between_two_ports_through_its_chains() {
+    let [host, left, right] = [(); 3].map(|()| Namespace::create());
+    let mut config = String::new();
+    for (number, end) in [(1, &left), (2, &right)] {
+        host.connect(&format!("leg{number}"), end, "link0");
+        end.ip(&format!("address add 192.0.2.{number}/24 dev link0"));
+        weft_testbed::Cable::set_segmentation(end, "link0", false);
+        config += &format!(
+            "[[port]]\nname = 'p{number}'\ndpdk = 'net_af_packet{number},iface=leg{number}'\n"
+        );
+    }
+    config += &format!(
+        "[[wire]]\nname = 'w'\nports = ['p1', 'p2']\nforward = 'x -> y'\nbackward = 'y'\nfunction = \
+         [{{ name = 'x', object = '{}' }}, {{ name = 'y', object = '{}' }}]",
+        signer('x', "-DOBEY"),
+        signer('y', "")
+    );
+    let backend = Backend::start_in(&host, &config);
+
+    let (first, second, mut bytes) = (left.udp("192.0.2.1:7"), right.udp("192.0.2.2:7"), [0; 9]);
+    first.send_to(&ordering('d'), "192.0.2.2:7").unwrap();
+    first.send_to(PAYLOAD, "192.0.2.2:7").unwrap();
+    second.recv(&mut bytes).unwrap();
+    second.send_to(&bytes, "192.0.2.1:7").unwrap();
+    first.recv(&mut bytes).unwrap();
+    assert_eq!(&bytes, b".Yyx.....");
+    assert_eq!(backend.counter("w", "drop_handler"), 1);
+
+    let listener = right.enter(|| TcpListener::bind("192.0.2.2:80")).unwrap();
+    let mut client = left.enter(|| TcpStream::connect("192.0.2.2:80")).unwrap();
+    let sent: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..))
+        .take(2 << 20)
+        .collect();
+    let (mut server, mut received) = (listener.accept().unwrap().0, Vec::new());
+    server.set_read_timeout(Some(PATIENCE)).unwrap();
+    std::thread::scope(|scope| {
+        let sent = &sent;
+        scope.spawn(move || client.write_all(sent).unwrap());
+        server.read_to_end(&mut received).unwrap();
+    });
+    assert!(received == sent);
+}

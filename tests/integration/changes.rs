@@ -1,0 +1,326 @@
+//! Changing a running backend: commands, the API and reloads; and what the next backend finds.
+
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+use weft_testbed::hog::PAYLOAD;
+use weft_testbed::{Backend, Process, Stream, UdpTenant, binary, eventually, programs};
+
+use crate::assert_says;
+
+/// Traffic between `a` and `b`, of which nothing may be lost.
+fn bystanders(backend: &Backend) -> (Process, Stream) {
+    let echo = backend.echo("b");
+    (
+        echo,
+        Stream::from_tenant(UdpTenant::new(backend.device("a"), 1), "10.0.0.2:7"),
+    )
+}
+
+fn send(backend: &Backend, line: &str) -> Value {
+    let (mut stream, mut reply) = (
+        UnixStream::connect(backend.folder().join("control")).unwrap(),
+        String::new(),
+    );
+    writeln!(stream, "{line}").unwrap();
+    stream.read_to_string(&mut reply).unwrap();
+    serde_json::from_str(&reply).unwrap()
+}
+
+fn ask(backend: &Backend, mut request: Value) -> Value {
+    request["version"] = 1.into();
+    send(backend, &request.to_string())
+}
+
+fn append(backend: &Backend, text: &str) {
+    let mut file = std::fs::File::options()
+        .append(true)
+        .open(backend.config_file())
+        .unwrap();
+    file.write_all(text.as_bytes()).unwrap();
+}
+
+fn names(backend: &Backend) -> Vec<String> {
+    let status = ask(backend, json!({ "command": "status" }));
+    let tenants = status["result"]["tenants"].as_array().unwrap().iter();
+    tenants
+        .map(|tenant| tenant["name"].as_str().unwrap().into())
+        .collect()
+}
+
+#[test]
+fn tenants_come_change_and_go_while_others_lose_nothing() {
+    let backend = Backend::pair("workers = 2", "");
+    let (_echo, stream) = bystanders(&backend);
+    let baseline = backend.resources();
+    for _ in 0..3 {
+        assert_says(
+            backend.weft("tenant add c addresses=10.0.0.3/24 lanes=2"),
+            &["added: c"],
+        );
+        let mut c = UdpTenant::new(backend.device("c"), 1);
+        assert_eq!(c.round_trip("10.0.0.2:7", b"hello"), b"hello");
+        assert_says(
+            backend.weft("tenant set c weight=4 max_rate=1Gbit/s"),
+            &["changed: c"],
+        );
+        assert_eq!(backend.status("c")["state"], "running");
+
+        assert_says(
+            backend.weft("tenant set c max_cost=5000"),
+            &["reconnected: c"],
+        );
+        c.udp.device().counters().unwrap();
+        assert_eq!(c.udp.device().info().max_cost, 5000);
+        assert_eq!(c.round_trip("10.0.0.2:7", b"again"), b"again");
+drop(c);
+backend.weft("tenant set c addresses=10.0.0.4/24 lanes=");
+let mut c = UdpTenant::new(backend.device("c"), 1);
+assert_eq!(c.round_trip("10.0.0.2:7", b"moved"), b"moved");
+
+        assert_says(backend.weft("tenant remove c"), &["removed: c"]);
+        assert!(!backend.socket("c").exists());
+        assert_says(backend.weft("tenant remove c"), &["no tenant has changed"]);
+    }
+    eventually("all is given back", || {
+        backend
+            .resources()
+            .iter()
+            .zip(baseline)
+            .all(|(now, before)| *now <= before)
+    });
+    stream.finish();
+}
+
+#[test]
+fn a_change_that_fails_anywhere_changes_nothing() {
+    let (backend, counter) = (Backend::pair("", ""), programs::compile("steps", "-DCOUNT"));
+    let (_echo, stream) = bystanders(&backend);
+    let (before, sound) = (
+        backend.weft("config"),
+        std::fs::read_to_string(backend.config_file()).unwrap(),
+    );
+    let newcomer = format!(
+        "weight = 7\n[[tenant]]\nname = 'c'\naddresses = ['10.0.0.3/24']\nfunction = [{{ name = 'f', \
+         object = '{counter}' }}]\n[[tenant]]\nname = 'd'\n"
+    );
+    std::fs::write(backend.socket("d"), "in the way").unwrap();
+    for (rest, cause) in [
+        (
+            "addresses = ['10.0.0.3/24']",
+            "line 16: the address 10.0.0.3 is given to `c` and again to `d`",
+        ),
+        (
+            "addresses = ['10.0.0.4/24']\nfunction = [{ name = 'f', object_hex = '00' }]",
+            "tenant `d`: function `f`",
+        ),
+        (
+            "addresses = ['10.0.0.4/24']\nfunction = [{ name = 'f', object = 'gone.o' }]",
+            "cannot read",
+        ),
+        (
+            "addresses = ['10.0.0.4/24']\n[admission]\nsandbox = true",
+            "`admission` cannot change",
+        ),
+        ("addresses = ['10.0.0.4/24']", "is not a socket"),
+    ] {
+        std::fs::write(
+            backend.config_file(),
+            format!("{}\n{newcomer}{rest}", sound.trim_end()),
+        )
+        .unwrap();
+        assert_says(backend.refusal("reload"), &[cause]);
+        assert_eq!(backend.weft("config"), before);
+        assert!(!backend.socket("c").exists());
+        assert_eq!(
+            std::fs::read_dir(backend.folder().join("state/maps"))
+                .unwrap()
+                .count(),
+            0
+        );
+    }
+    assert_says(
+        backend.refusal("tenant set b wieght=2"),
+        &["did you mean `weight`?"],
+    );
+    assert_says(
+        backend.refusal("tenant set b weight=heavy"),
+        &["in `weight`"],
+    );
+    assert_says(
+        backend.refusal("tenant set bb weight=2"),
+        &["there is no tenant \"bb\""],
+    );
+    assert_says(
+        backend.refusal("tenant add ../c addresses=10.0.0.3/24"),
+        &["cannot name a tenant"],
+    );
+    stream.finish();
+}
+
+#[test]
+fn commands_outlive_a_crash_and_the_file_wins_once_it_is_read_again() {
+    let (mut backend, counter) = (Backend::pair("", ""), programs::compile("counter", ""));
+    backend.weft("tenant add c addresses=10.0.0.3/24");
+    backend.weft(&format!("program load b {counter}"));
+    backend.weft("map set b tallies 0 {\"packets\":41}");
+    let applied = backend.weft("config");
+    backend.restart();
+    assert_eq!(backend.weft("config"), applied);
+    let mut c = UdpTenant::new(backend.device("c"), 1);
+    c.send("10.0.0.2:7", PAYLOAD);
+    let counted = |backend: &Backend| {
+        backend
+            .weft("map dump b tallies")
+            .contains("\"packets\":42")
+    };
+    eventually("the map counts on", || counted(&backend));
+
+    append(
+        &backend,
+        "[[tenant]]\nname = 'd'\naddresses = ['10.0.0.4/24']\n",
+    );
+    kill(Pid::from_raw(backend.process.id() as i32), Signal::SIGHUP).unwrap();
+    backend.process.expect("added: d; removed: c");
+    assert_says(backend.weft("reload"), &["no tenant has changed"]);
+
+    backend.weft("tenant remove a");
+    append(
+        &backend,
+        "[[tenant]]\nname = 'e'\naddresses = ['10.0.0.5/24']\n",
+    );
+    backend.restart();
+    assert_eq!(names(&backend), ["a", "b", "d", "e"]);
+    assert!(counted(&backend));
+}
+
+#[test]
+fn a_function_that_no_longer_loads_shuts_only_its_tenant() {
+    let (mut backend, counter) = (Backend::pair("", ""), programs::compile("counter", ""));
+    backend.weft(&format!("program load b {counter}"));
+    backend.weft("map set b tallies 0 {\"packets\":41}");
+    let path = backend.folder().join("state/applied.json");
+    let state = std::fs::read_to_string(&path).unwrap();
+    std::fs::write(&path, state.replace("\"7f454c46", "\"00000000")).unwrap();
+    backend.restart();
+    assert_eq!(backend.status("b")["state"], "shut");
+    backend.device("a");
+    backend.weft("tenant set a weight=2");
+
+    backend.weft(&format!("program load b {counter}"));
+    backend.device("b");
+    assert_says(backend.weft("map dump b tallies"), &["\"packets\":41"]);
+}
+
+#[test]
+fn state_of_format_1_opens_and_a_later_format_is_named() {
+    let mut backend = Backend::pair("", "");
+    let (path, counter) = (
+        backend.folder().join("state/applied.json"),
+        programs::compile("counter", ""),
+    );
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    let text = std::fs::read(backend.config_file()).unwrap();
+    let function = json!({ "name": "f", "object_hex": hex::encode(&counter.bytes) });
+    let map = json!({ "function": "f", "stock": null, "name": "tallies", "shape": [2, 4, 16, 1], "pinned": false, "file": "kept" });
+    let mut state = json!({
+        "version": 1,
+        "boot": boot.trim(),
+        "source": hex::encode(weft_admission::digest(&weft_admission::digest(&text))),
+        "config": {
+            "runtime_dir": backend.folder(),
+            "tenant": [{ "name": "old", "addresses": ["10.0.0.9/24"], "ingress": "f", "function": [function] }],
+        },
+        "maps": { "old": [map] },
+    });
+    std::fs::write(&path, state.to_string()).unwrap();
+    std::fs::write(
+        backend.folder().join("state/maps/kept"),
+        [&[7][..], &[0; 63]].concat(),
+    )
+    .unwrap();
+    backend.restart();
+    assert_says(backend.weft("map dump old tallies"), &["\"packets\":7"]);
+
+    backend.process.stop(Signal::SIGTERM);
+    state["version"] = 2.into();
+    std::fs::write(&path, state.to_string()).unwrap();
+    let (status, printed) = crate::weft(&format!(
+        "serve --config {}",
+        backend.config_file().display()
+    ));
+    assert_says(printed, &["its format is 2", "remove it"]);
+    assert_eq!(status, 1);
+}
+
+#[test]
+fn the_api_is_versioned_and_idempotent() {
+    let backend = Backend::pair("", "");
+    let settings = json!({ "addresses": ["10.0.0.3/24"], "weight": 3 });
+    let set = json!({ "command": "set", "kind": "tenant", "name": "c", "settings": settings });
+    assert_eq!(ask(&backend, set.clone())["result"]["added"], json!(["c"]));
+    let nothing = json!({ "added": [], "changed": [], "reconnected": [], "removed": [] });
+    assert_eq!(
+        ask(&backend, set),
+        json!({ "version": 1, "result": nothing })
+    );
+
+    let mut config = ask(&backend, json!({ "command": "config" }))["result"].take();
+    assert_eq!(
+        ask(&backend, json!({ "command": "apply", "config": config }))["result"],
+        nothing
+    );
+    config["tenant"] = json!([]);
+    let outcome = ask(&backend, json!({ "command": "apply", "config": config }));
+    assert_eq!(outcome["result"]["removed"], json!(["a", "b", "c"]));
+
+    for (line, cause) in [
+        (r#"{"command": "status"}"#, "this backend speaks 1"),
+        (r#"{"version": 2, "command": "status"}"#, "`version` is 2"),
+        (
+            r#"{"version": 1, "command": "stauts"}"#,
+            "did you mean `status`?",
+        ),
+        (
+            r#"{"version": 1, "command": "release"}"#,
+            "missing field `tenant`",
+        ),
+        ("[1]", "not a JSON object"),
+    ] {
+        assert_says(&send(&backend, line)["error"], &[cause]);
+    }
+}
+
+#[test]
+fn the_control_socket_asks_who_is_calling_whatever_its_mode() {
+    let backend = Backend::pair("", "");
+    let copy = backend.folder().join("weft");
+    std::fs::copy(binary("weft"), &copy).unwrap();
+    for (path, mode) in [
+        (backend.folder(), 0o755),
+        (&backend.folder().join("control"), 0o666),
+    ] {
+        std::fs::set_permissions(path, std::fs::Permissions::from_mode(mode)).unwrap();
+    }
+    let mut command = std::process::Command::new(copy);
+    command
+        .args(["tenant", "remove", "a", "--runtime-dir"])
+        .arg(backend.folder());
+    match command.uid(65534).output() {
+        Ok(output) => assert_says(
+            String::from_utf8_lossy(&output.stderr),
+            &["user 65534 may not"],
+        ),
+        // A user namespace may hold no other user. Its own must then get through.
+        Err(error) => assert!(
+            matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EPERM)),
+            "{error}"
+        ),
+    }
+    assert_eq!(names(&backend), ["a", "b"]);
+}

@@ -12,5 +12,8 @@ fn main() -> std::io::Result<()> {
         let object = tcp::object(connections).expect("the handlers come in this size");
         std::fs::write(folder.join(format!("tcp-{connections}.o")), object)?;
     }
+    for (name, object) in weft_functions::OBJECTS {
+        std::fs::write(folder.join(format!("{name}.o")), object)?;
+    }
     Ok(())
 }

@@ -1,4 +1,19 @@
 //! The stock network functions, and the rule files that configure them.
+//!
+//! Each function is an XDP program in `xdp/`, and a module here that turns its rules into tables.
+
+mod cache;
+mod firewall;
+mod ids;
+mod layout;
+mod maglev;
+mod nat;
+mod policer;
+mod router;
+mod settings;
+mod table;
+mod text;
+mod values;
 
 /// A stock function, ready to load.
 #[derive(Clone, Debug)]
@@ -27,12 +42,60 @@ pub struct Error {
 }
 
 /// The names that [`configure`] takes.
-pub const NAMES: &[&str] = &[];
+pub const NAMES: &[&str] = &[
+    "cache", "firewall", "ids", "macswap", "maglev", "mirror", "nat", "policer", "router",
+];
+
+/// Every object, by its function's name followed by its sizes, such as `nat-16384`.
+pub static OBJECTS: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/objects.rs"));
 
 /// `rules` is the text of the function's rule file; empty if it has none.
-pub fn configure(name: &str, _rules: &str) -> Result<Configured, Error> {
-    Err(Error {
-        line: None,
-        message: format!("there is no stock function {name:?}: use one of {NAMES:?}"),
-    })
+pub fn configure(name: &str, rules: &str) -> Result<Configured, Error> {
+    if rules.len() > text::MAX_BYTES {
+        return Err(Error::whole(
+            "the rules take more than 64 MiB: is this the right file?",
+        ));
+    }
+    match name {
+        "cache" => cache::configure(rules),
+        "firewall" => firewall::configure(rules),
+        "ids" => ids::configure(rules),
+        "maglev" => maglev::configure(rules),
+        "nat" => nat::configure(rules),
+        "policer" => policer::configure(rules),
+        "router" => router::configure(rules),
+        "macswap" | "mirror" => {
+            text::read(rules, |_| {
+                Err(format!("{name} takes no rules: remove them"))
+            })?;
+            Ok(Configured::new(name, Vec::new()))
+        }
+        _ => Err(Error::whole(text::unknown("stock function", name, NAMES))),
+    }
+}
+
+impl Configured {
+    fn new(object: &str, tables: Vec<Table>) -> Self {
+        let found = OBJECTS.iter().find(|(name, _)| *name == object);
+        Self {
+            object: found.expect("build.rs builds every size").1,
+            tables,
+        }
+    }
+}
+
+impl Error {
+    fn whole(message: impl Into<String>) -> Self {
+        Self {
+            line: None,
+            message: message.into(),
+        }
+    }
+
+    fn at(line: usize, message: impl Into<String>) -> Self {
+        Self {
+            line: Some(line),
+            message: message.into(),
+        }
+    }
 }

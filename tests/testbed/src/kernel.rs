@@ -16,7 +16,9 @@ struct TestRun {
     data_out: *mut u8,
     size_in: u32,
     size_out: u32,
-    contexts: [usize; 3],
+    context_in: *const [u32; 6],
+    context_out: usize,
+    context_sizes: [u32; 2],
     verdict: u32,
     repeat: c_int,
     nanoseconds: u32,
@@ -34,6 +36,10 @@ unsafe extern "C" {
     fn bpf_object__find_map_fd_by_name(object: Handle, name: *const c_char) -> c_int;
     fn bpf_object__find_program_by_name(object: Handle, name: *const c_char) -> Handle;
     fn bpf_map__set_pin_path(map: Handle, path: *const c_char) -> c_int;
+    fn bpf_object__find_map_by_name(object: Handle, name: *const c_char) -> Handle;
+    fn bpf_map__fd(map: Handle) -> c_int;
+    fn bpf_map__key_size(map: Handle) -> u32;
+    fn bpf_map__value_size(map: Handle) -> u32;
     fn bpf_program__fd(program: Handle) -> c_int;
     fn bpf_map_update_elem(map: c_int, key: *const u8, value: *const u8, flags: u64) -> c_int;
     fn bpf_map_lookup_elem(map: c_int, key: *const u8, value: *mut u8) -> c_int;
@@ -110,6 +116,30 @@ impl Loaded {
         }
     }
 
+    /// Sets entries of a map that is not per CPU. Keys and values must have the map's sizes.
+    pub fn update(&self, map: &str, entries: &[(Vec<u8>, Vec<u8>)]) -> io::Result<()> {
+        let name = CString::new(map)?;
+        // SAFETY: the object is open, and libbpf takes a null map to be an error.
+        let (map, sizes) = unsafe {
+            let map = bpf_object__find_map_by_name(self.object, name.as_ptr());
+            let descriptor = check(bpf_map__fd(map))?;
+            (
+                descriptor,
+                [bpf_map__key_size(map), bpf_map__value_size(map)],
+            )
+        };
+        entries.iter().try_for_each(|(key, value)| {
+            assert_eq!([key.len() as u32, value.len() as u32], sizes, "{name:?}");
+            // SAFETY: both buffers have the map's sizes.
+            check(unsafe { bpf_map_update_elem(map, key.as_ptr(), value.as_ptr(), 0) }).map(drop)
+        })
+    }
+
+    /// The value that stands for the program in a program array.
+    pub fn handle(&self) -> Vec<u8> {
+        self.program.to_ne_bytes().into()
+    }
+
     /// The map, and room for any key and for every CPU's value. Linux knows the real sizes.
     fn prepare(&self, map: &str, key: &[u8], value: &[u8]) -> (Option<c_int>, Vec<u8>, Vec<u8>) {
         let (name, mut key, mut value) = (
@@ -136,6 +166,17 @@ impl Loaded {
     /// Runs the program `repeat` times on one buffer. Returns the last verdict, the packet, and
     /// the mean time of a run as Linux measured it, which leaves the system call out.
     pub fn run(&self, packet: &[u8], repeat: u32) -> io::Result<(u32, Vec<u8>, Duration)> {
+        self.run_from(None, packet, repeat)
+    }
+
+    /// Like [`Loaded::run`], as if from an interface of the calling thread's namespace.
+    pub fn run_from(
+        &self,
+        interface: Option<u32>,
+        packet: &[u8],
+        repeat: u32,
+    ) -> io::Result<(u32, Vec<u8>, Duration)> {
+        let context = interface.map(|index| [0, packet.len() as u32, 0, index, 0, 0]);
         let mut out = vec![0; 16 << 10];
         let mut run = TestRun {
             size: size_of::<TestRun>(),
@@ -143,7 +184,9 @@ impl Loaded {
             data_out: out.as_mut_ptr(),
             size_in: packet.len() as u32,
             size_out: out.len() as u32,
-            contexts: [0; 3],
+            context_in: context.as_ref().map_or(null(), std::ptr::from_ref),
+            context_out: 0,
+            context_sizes: [context.map_or(0, |md| size_of_val(&md) as u32), 0],
             verdict: 0,
             repeat: repeat as c_int,
             nanoseconds: 0,

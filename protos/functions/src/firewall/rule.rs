@@ -1,0 +1,120 @@
+//! A rule is a box: a range of values in each field of a packet.
+
+use ipnet::IpNet;
+
+use crate::layout::{self, Rule4, Rule6};
+
+/// The lowest value and the highest.
+pub type Span = [u32; 2];
+
+pub const SOURCE_PORT: usize = 0;
+pub const DESTINATION_PORT: usize = 1;
+pub const PROTOCOL: usize = 2;
+pub const ICMP_TYPE: usize = 3;
+pub const SIDE: usize = 4;
+pub const FRAGMENT: usize = 5;
+/// Addresses follow in pieces of 32 bits: the source's, and then the destination's.
+pub const ADDRESSES: usize = 6;
+pub const FIELDS: usize = ADDRESSES + 8;
+
+/// Each field's lowest bit in the program's key, and its width.
+pub const PLACES: [(u32, u32); FIELDS] = [
+    (layout::SERVICE_SOURCE_PORT, 16),
+    (layout::SERVICE_DESTINATION_PORT, 16),
+    (layout::SERVICE_PROTOCOL, 8),
+    (layout::SERVICE_ICMP_TYPE, 8),
+    (layout::SERVICE_SIDE, 2),
+    (layout::SERVICE_FRAGMENT, 1),
+    (96, 32),
+    (64, 32),
+    (160, 32),
+    (128, 32),
+    (224, 32),
+    (192, 32),
+    (288, 32),
+    (256, 32),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Rule {
+    pub spans: [Span; FIELDS],
+    pub passes: bool,
+}
+
+impl Rule {
+    /// A rule that matches every packet.
+    pub fn any(passes: bool) -> Self {
+        Self {
+            spans: PLACES.map(|(_, width)| [0, u32::MAX >> (32 - width)]),
+            passes,
+        }
+    }
+
+    /// `end` is 0 for the source and 1 for the destination.
+    pub fn set_prefix(&mut self, end: usize, prefix: IpNet) {
+        match prefix {
+            IpNet::V4(prefix) => {
+                self.spans[ADDRESSES + end] = [prefix.network(), prefix.broadcast()].map(u32::from);
+            }
+            IpNet::V6(prefix) => {
+                let edges = [prefix.network(), prefix.broadcast()].map(u128::from);
+                for piece in 0..4 {
+                    let span = edges.map(|edge| (edge >> (96 - 32 * piece)) as u32);
+                    self.spans[ADDRESSES + 4 * end + piece] = span;
+                }
+            }
+        }
+    }
+
+    /// The first and the last address at one end.
+    pub fn addresses(&self, end: usize, is_ipv6: bool) -> [u128; 2] {
+        let count = if is_ipv6 { 4 } else { 1 };
+        let pieces = &self.spans[ADDRESSES + count * end..][..count];
+        [0, 1].map(|edge| {
+            let append = |address: u128, span: &Span| address << 32 | u128::from(span[edge]);
+            pieces.iter().fold(0, append)
+        })
+    }
+
+    pub fn contains(&self, other: &Self) -> bool {
+        let mut pairs = self.spans.iter().zip(&other.spans);
+        pairs.all(|(own, other)| own[0] <= other[0] && other[1] <= own[1])
+    }
+
+    fn service_words(&self) -> [u64; 2] {
+        let mut words = [0; 2];
+        for (span, (place, width)) in self.spans.iter().zip(PLACES).take(ADDRESSES) {
+            words[0] |= u64::from(span[0]) << place;
+            words[1] |= (u64::from(span[1]) | 1 << width) << place;
+        }
+        words
+    }
+
+    /// The value and the mask of two pieces of the addresses.
+    fn address_word(&self, word: usize) -> [u64; 2] {
+        let [high, low] = [0, 1].map(|half| self.spans[ADDRESSES + 2 * word + half]);
+        let [first, last] = [0, 1].map(|edge| u64::from(high[edge]) << 32 | u64::from(low[edge]));
+        [first, !(first ^ last)]
+    }
+
+    pub fn for_ipv4(&self) -> Rule4 {
+        let ([addresses, mask], [lowest, highest]) = (self.address_word(0), self.service_words());
+        Rule4 {
+            addresses,
+            mask,
+            lowest,
+            highest,
+        }
+    }
+
+    pub fn for_ipv6(&self) -> Rule6 {
+        let words = [0, 1, 2, 3].map(|word| self.address_word(word));
+        let [lowest, highest] = self.service_words();
+        Rule6 {
+            addresses: words.map(|word| word[0]),
+            mask: words.map(|word| word[1]),
+            lowest,
+            highest,
+        }
+    }
+}

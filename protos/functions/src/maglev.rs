@@ -1,0 +1,240 @@
+//! Maglev's rules, and the lookup table of each service.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::net::SocketAddr;
+
+use weft_abi::Plain;
+
+use crate::layout::sizes::{FLOWS, MAGLEV};
+use crate::layout::{self, Endpoint, MaglevSettings, Member, Target};
+use crate::settings::{self, digest};
+use crate::text::{self, Line, Parsed, once};
+use crate::values::{self, SECOND};
+use crate::{Configured, Error, Table};
+
+/// A prime. It does not follow the number of backends, since a new size would move every flow.
+const DEFAULT_SLOTS: u32 = 16_381;
+const MAX_SLOTS: u32 = 1_000_003;
+
+struct Service {
+    line: usize,
+    address: SocketAddr,
+    protocol: u8,
+    slots: u32,
+    /// Sorted, so that the order of the file does not matter.
+    backends: BTreeMap<SocketAddr, Backend>,
+}
+
+struct Backend {
+    weight: u32,
+    is_direct: bool,
+    target: Target,
+}
+
+fn endpoint(address: SocketAddr, protocol: u8) -> Endpoint {
+    Endpoint {
+        address: address.ip().into(),
+        port: address.port().to_be(),
+        protocol,
+        ..Endpoint::default()
+    }
+}
+
+fn next_prime(from: u32) -> u32 {
+    let is_prime = |number: &u32| (2..=number.isqrt()).all(|by| !number.is_multiple_of(by));
+    (from..MAX_SLOTS).find(is_prime).unwrap_or(MAX_SLOTS)
+}
+
+/// `PROTOCOL ADDRESS:PORT [slots N]`
+fn service(line: &mut Line<'_>) -> Parsed<Service> {
+    let protocol = values::transport(line.word("`tcp` or `udp`")?)?;
+    let (address, port) = values::endpoint(line)?;
+    let example = SocketAddr::new(address, 80);
+    let port = port.ok_or_else(|| format!("the service needs a port: write {example}"))?;
+    let mut slots = DEFAULT_SLOTS;
+    if line.peek().is_some() {
+        line.keyword(&["slots"])?;
+        let word = line.word("the size of the lookup table")?;
+        slots = next_prime(values::number(word, "a table's size", 2..=MAX_SLOTS)?);
+    }
+    Ok(Service {
+        line: line.number,
+        address: SocketAddr::new(address, port),
+        protocol,
+        slots,
+        backends: BTreeMap::new(),
+    })
+}
+
+/// `ADDRESS[:PORT] [weight N | drain] [hop N] [mac MAC] [direct]`
+fn add_backend(line: &mut Line<'_>, service: &mut Service) -> Parsed<()> {
+    let (host, port) = values::endpoint(line)?;
+    let address = SocketAddr::new(host, port.unwrap_or(service.address.port()));
+    let (mut weight, mut hop, mut mac) = (None, None, None);
+    let (mut drains, mut is_direct) = (false, false);
+    while line.peek().is_some() {
+        match line.keyword(&["weight", "drain", "hop", "mac", "direct"])? {
+            "weight" => {
+                let number = values::number(line.word("a weight")?, "a weight", 0..=65_535)?;
+                once(&mut weight, "weight", number)?;
+            }
+            "drain" => drains = true,
+            "hop" => once(&mut hop, "hop", settings::hop(line)?)?,
+            "mac" => once(&mut mac, "mac", values::mac(line.word("a MAC address")?)?)?,
+            _ => is_direct = true,
+        }
+    }
+    if is_direct && hop.is_none() && mac.is_none() {
+        return Err("a direct backend is not reached by its address: add `mac` or `hop`".into());
+    }
+    if is_direct && address.port() != service.address.port() {
+        return Err("a direct backend has the service's port: leave the port out".into());
+    }
+    if !is_direct && host.is_ipv4() != service.address.is_ipv4() {
+        let service = service.address;
+        return Err(format!(
+            "{host} and {service} differ in IP version: use the same for both"
+        ));
+    }
+    if service.backends.len() >= service.slots as usize {
+        return Err("the service has more backends than slots: raise its `slots`".into());
+    }
+    let backend = Backend {
+        weight: if drains { 0 } else { weight.unwrap_or(1) },
+        is_direct,
+        target: Target {
+            hop: hop.unwrap_or_default(),
+            mac: mac.unwrap_or_default(),
+        },
+    };
+    match service.backends.insert(address, backend) {
+        None => Ok(()),
+        Some(_) => Err(format!(
+            "{address} is listed twice: keep one, and raise its `weight`"
+        )),
+    }
+}
+
+/// Backends take turns, as often as their weights say, to claim the next free slot in an order of
+/// their own. Returns each slot's backend, counted from `first`; or nothing if all are draining.
+fn populate(service: &Service, first: usize) -> Vec<u16> {
+    const FREE: u16 = u16::MAX;
+    let size = u64::from(service.slots);
+    let mut turns = BinaryHeap::new();
+    for (index, (address, backend)) in (first..).zip(&service.backends) {
+        if let Some(interval) = (1_u64 << 40).checked_div(backend.weight.into()) {
+            let hash = digest(endpoint(*address, 0).as_bytes());
+            let (slot, skip) = ((hash >> 32) % size, (hash & 0xffff_ffff) % (size - 1) + 1);
+            turns.push(Reverse((interval / 2, index, interval, slot, skip)));
+        }
+    }
+    let mut slots = vec![FREE; if turns.is_empty() { 0 } else { size as usize }];
+    for _ in 0..slots.len() {
+        let Some(mut turn) = turns.peek_mut() else {
+            break;
+        };
+        let Reverse((due, index, interval, slot, skip)) = &mut *turn;
+        while slots[*slot as usize] != FREE {
+            *slot = (*slot + *skip) % size;
+        }
+        slots[*slot as usize] = *index as u16;
+        *due += *interval;
+    }
+    slots
+}
+
+/// The number of services in the smallest size class that holds these.
+fn size_class(services: &[Service]) -> Parsed<usize> {
+    let backends: usize = services.iter().map(|one| one.backends.len()).sum();
+    let slots: usize = services.iter().map(|one| one.slots as usize).sum();
+    let fits = |class: &(usize, usize, usize)| {
+        services.len() <= class.0 && backends <= class.1 && slots <= class.2
+    };
+    MAGLEV
+        .into_iter()
+        .find(fits)
+        .map(|class| class.0)
+        .ok_or_else(|| {
+            let (services, backends, slots) = MAGLEV[1];
+            format!(
+                "this is too much: keep to {services} services, {backends} backends, {slots} slots"
+            )
+        })
+}
+
+fn tables(services: &[Service], settings: MaglevSettings) -> Vec<Table> {
+    let (mut slots, mut backends) = (Vec::new(), Vec::new());
+    let (mut places, mut members) = (Vec::new(), Vec::new());
+    for service in services {
+        let name = endpoint(service.address, service.protocol);
+        let own = populate(service, backends.len());
+        let place = layout::Service {
+            first_slot: slots.len() as u32,
+            slots: own.len() as u32,
+        };
+        places.push((name, place));
+        slots.extend(own);
+        for (&address, backend) in &service.backends {
+            let member = Member {
+                service: name,
+                backend: endpoint(address, 0),
+            };
+            members.push((member, backends.len() as u32));
+            backends.push(layout::Backend {
+                address: member.backend.address,
+                port: member.backend.port,
+                is_direct: backend.is_direct.into(),
+                unused: 0,
+                target: backend.target,
+            });
+        }
+    }
+    vec![
+        Table::array("settings", [settings]),
+        Table::keyed("services", places),
+        Table::paged("slots", &slots),
+        Table::array("backends", backends),
+        Table::keyed("members", members),
+    ]
+}
+
+pub fn configure(rules: &str) -> Result<Configured, Error> {
+    let (mut services, mut timeout, mut flows) = (Vec::<Service>::new(), None, None);
+    let mut class = None;
+    text::read(rules, |line| {
+        match line.keyword(&["service", "backend", "timeout", "flows"])? {
+            "service" => {
+                let new = service(line)?;
+                let name = |service: &Service| (service.address, service.protocol);
+                if let Some(old) = services.iter().find(|old| name(old) == name(&new)) {
+                    return Err(format!(
+                        "line {} already has this service: merge them",
+                        old.line
+                    ));
+                }
+                services.push(new);
+            }
+            "backend" => {
+                let service = services.last_mut();
+                add_backend(
+                    line,
+                    service.ok_or("this backend has no service: put one above it")?,
+                )?;
+            }
+            "timeout" => return once(&mut timeout, "timeout", values::duration(line)?),
+            _ => return once(&mut flows, "flows", settings::flows(line)?),
+        }
+        class = Some(size_class(&services)?);
+        Ok(())
+    })?;
+    let missing = "Maglev has no service: add a line like `service tcp 192.0.2.1:80`";
+    let class = class.ok_or_else(|| Error::whole(missing))?;
+    let settings = MaglevSettings {
+        // A busy flow is marked as seen only once a second.
+        timeout: timeout.unwrap_or(15 * 60 * SECOND) + SECOND,
+        generation: digest(rules.as_bytes()),
+    };
+    let object = format!("maglev-{class}-{}", flows.unwrap_or(FLOWS[0]));
+    Ok(Configured::new(&object, tables(&services, settings)))
+}

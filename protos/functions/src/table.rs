@@ -1,0 +1,41 @@
+//! Lays values out as the entries of maps.
+
+use weft_abi::Plain;
+
+use crate::Table;
+use crate::layout::PAGE_BYTES;
+
+impl Table {
+    /// A map that the program fills, and that starts afresh with each set of rules.
+    pub(crate) fn empty(map: &'static str) -> Self {
+        Self::array::<u8>(map, [])
+    }
+
+    pub(crate) fn keyed<K: Plain, V: Plain>(
+        map: &'static str,
+        entries: impl IntoIterator<Item = (K, V)>,
+    ) -> Self {
+        let bytes = |(key, value): (K, V)| (key.as_bytes().to_vec(), value.as_bytes().to_vec());
+        Self {
+            map,
+            entries: entries.into_iter().map(bytes).collect(),
+        }
+    }
+
+    pub(crate) fn array<V: Plain>(map: &'static str, values: impl IntoIterator<Item = V>) -> Self {
+        Self::keyed(map, (0_u32..).zip(values))
+    }
+
+    /// For a map that is declared with `PAGED_ARRAY`.
+    pub(crate) fn paged<V: Plain>(map: &'static str, items: &[V]) -> Self {
+        let page = |items: &[V]| {
+            let mut page = [0_u8; PAGE_BYTES as usize];
+            for (index, item) in items.iter().enumerate() {
+                item.write(&mut page, index * size_of::<V>());
+            }
+            page
+        };
+        let pages = items.chunks(PAGE_BYTES as usize / size_of::<V>());
+        Self::array(map, pages.map(page))
+    }
+}

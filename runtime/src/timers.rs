@@ -1,6 +1,6 @@
 //! Keyed timers. The deadlines live in the arena; the host only keeps an index of them.
 //!
-//! The index is a binary heap, and lazy: moving a deadline later, or clearing it, costs one store.
+//! The index is a heap, and lazy: moving a deadline later, or clearing it, costs one store.
 //! The heap finds out when the old deadline comes.
 #![allow(unsafe_code)]
 
@@ -9,6 +9,9 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use crate::Shared;
+
+/// Each level that a timer moves costs a cache miss, and four children are one line's worth.
+const CHILDREN: usize = 4;
 
 /// The index's memory for one timer: place `i` of the heap, and the place of key `i`.
 #[repr(C)]
@@ -147,12 +150,12 @@ impl<'a> Timers<'a> {
 
     fn sift_up(&mut self, mut place: usize, key: u32, due: u64) -> Option<()> {
         while place > 0 {
-            let parent = *self.cells().get((place - 1) / 2)?;
+            let parent = *self.cells().get((place - 1) / CHILDREN)?;
             if parent.due <= due {
                 break;
             }
             self.put(place, parent.key, parent.due)?;
-            place = (place - 1) / 2;
+            place = (place - 1) / CHILDREN;
         }
         self.put(place, key, due)
     }
@@ -160,17 +163,13 @@ impl<'a> Timers<'a> {
     fn sift_down(&mut self, key: u32, due: u64) -> Option<()> {
         let mut place = 0;
         loop {
-            let (left, right) = (2 * place + 1, 2 * place + 2);
-            let armed = self.armed;
+            let (first, armed) = (CHILDREN * place + 1, self.armed);
             let heap = self.cells().get(..armed)?;
-            let (at, child) = match (heap.get(left), heap.get(right)) {
-                (Some(first), Some(second)) if second.due < first.due => (right, *second),
-                (Some(first), _) => (left, *first),
-                _ => break,
-            };
-            if due <= child.due {
+            let children = (first..first + CHILDREN).filter_map(|at| Some((at, *heap.get(at)?)));
+            let earliest = children.min_by_key(|(_, child)| child.due);
+            let Some((at, child)) = earliest.filter(|(_, child)| child.due < due) else {
                 break;
-            }
+            };
             self.put(place, child.key, child.due)?;
             place = at;
         }

@@ -36,7 +36,8 @@ __attribute__((const)) char *current_run(void);
 #undef weft_opaque
 #define weft_opaque(variable) (void)(variable)
 
-static __always_inline void *bpf_map_lookup_elem(void *map, const void *key);
+static __always_inline void *find_value(void *map, const void *key);
+#define bpf_map_lookup_elem find_value
 
 /* Each handler is inlined, and leaves no copy behind. */
 #undef WEFT_ON_RX
@@ -51,6 +52,7 @@ static __always_inline void *bpf_map_lookup_elem(void *map, const void *key);
 #define WEFT_ON_FLUSH WEFT_ON_RX
 
 #include SOURCE
+#undef bpf_map_lookup_elem
 
 static __always_inline void *look_up(const __u32 *shape, __u64 index, const void *key)
 {
@@ -60,7 +62,7 @@ static __always_inline void *look_up(const __u32 *shape, __u64 index, const void
     return found ? *(char **)(slot + SLOT_MAPS + index * SLOT_MAP_SIZE) + (__u32)found : NULL;
 }
 
-static __always_inline void *bpf_map_lookup_elem(void *map, const void *key)
+static __always_inline void *find_value(void *map, const void *key)
 {
 #define MAP(name, index, ...)                                                                      \
     static const __u32 shape_of_##name[] = {__VA_ARGS__, index};                                   \

@@ -173,6 +173,8 @@ fn native_ir(object: &[u8], file: &str, handlers: [&str; 5]) -> String {
         }
         _ => format!("{line}\n"),
     };
+    // What clang has concluded about the argument holds only without those uses.
+    let ir = ir.replace("readonly captures(none) %run", "%run");
     ir.lines().map(bind).collect()
 }
 

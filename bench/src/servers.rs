@@ -21,6 +21,8 @@ enum Placement {
     ClientApart,
     /// Weft's worker has the other core, and sleeps when it is idle.
     WorkerApart,
+    /// Linux keeps its default congestion control. Otherwise it has CUBIC, as Weft does.
+    OneCoreAsSet,
 }
 
 /// The server's host is 10.0.0.1, and the client's 10.0.0.2.
@@ -35,11 +37,15 @@ impl Hosts {
         Self::Weft(Backend::pair(&format!("cores = [{core}]\nspin_us = 0"), ""))
     }
 
-    fn linux(_: Placement) -> Self {
+    fn linux(placement: Placement) -> Self {
         let hosts = [Namespace::create(), Namespace::create()];
         hosts[0].connect("link0", &hosts[1], "link0");
-        hosts[0].ip("address add 10.0.0.1/24 dev link0");
-        hosts[1].ip("address add 10.0.0.2/24 dev link0");
+        for (host, [own, other]) in hosts.iter().zip([[1, 2], [2, 1]]) {
+            host.ip(&format!("address add 10.0.0.{own}/24 dev link0"));
+            if placement != Placement::OneCoreAsSet {
+                host.ip(&format!("route add 10.0.0.{other} dev link0 congctl cubic"));
+            }
+        }
         Self::Linux(hosts)
     }
 
@@ -127,21 +133,22 @@ impl Drop for Site {
 }
 
 fn compare(workload: &Workload) -> Comparison {
-    use Placement::{ClientApart, OneCore, WorkerApart};
+    use Placement::{ClientApart, OneCore, OneCoreAsSet, WorkerApart};
     let choose = |side, hosts, placements: &[Placement]| {
         let open = |&placement| Site::open(workload, hosts, placement);
         let mut sites: Vec<_> = placements.iter().map(open).collect();
-        let measure = |placement| sites[placement as usize].rate(workload);
+        let place = |placement| placements.iter().take_while(|&&it| it != placement).count();
+        let measure = |placement| sites[place(placement)].rate(workload);
         let chosen = best(side, placements, |rate| rate, measure);
-        sites.swap_remove(chosen as usize)
+        sites.swap_remove(place(chosen))
     };
     let mut ours = choose(
         "Weft",
         Hosts::weft as fn(_) -> _,
         &[OneCore, ClientApart, WorkerApart],
     );
-    let mut theirs = choose("Linux", Hosts::linux, &[OneCore, ClientApart]);
-    interleave(5, || ours.rate(workload), || theirs.rate(workload))
+    let mut theirs = choose("Linux", Hosts::linux, &[OneCore, ClientApart, OneCoreAsSet]);
+    interleave(3, || ours.rate(workload), || theirs.rate(workload))
 }
 
 fn start_redis(hosts: &Hosts, folder: &Path) -> Process {

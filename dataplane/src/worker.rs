@@ -194,9 +194,15 @@ impl Worker {
                 .into_iter()
                 .chain(nap)
                 .min();
-            let inboxes = &mut self.fabric.inboxes;
-            self.alarm
-                .sleep(most.map(Duration::from_nanos), |lane| inboxes.wake(lane));
+            self.alarm.sleep(most.map(Duration::from_nanos), |lane| {
+                self.fabric.inboxes.wake(lane);
+                // A guest clears the flag as it kicks, and its work may have been done already.
+                if let Some(Some(state)) = self.lanes.get_mut(lane)
+                    && std::mem::take(&mut state.account.is_told)
+                {
+                    self.scheduler.agenda.untold.push(lane);
+                }
+            });
             self.busy_for = Some(0);
         }
         self.alarm.set_asleep(false);

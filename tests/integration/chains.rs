@@ -122,7 +122,9 @@ fn the_operators_chains_stand_outside_the_guests_and_both_outlive_the_backend() 
         a.send("10.0.0.2:7", PAYLOAD);
         assert_eq!(path(&mut b), "HOohg");
         backend.restart();
-        for tenant in [&mut a, &mut b] { tenant.udp.device().counters().unwrap(); }
+        for tenant in [&mut a, &mut b] {
+            tenant.udp.device().counters().unwrap();
+        }
     }
     assert_eq!((seen(&backend, "a", "o"), seen(&backend, "b", "o")), (2, 2));
 

@@ -78,10 +78,10 @@ fn tenants_come_change_and_go_while_others_lose_nothing() {
         c.udp.device().counters().unwrap();
         assert_eq!(c.udp.device().info().max_cost, 5000);
         assert_eq!(c.round_trip("10.0.0.2:7", b"again"), b"again");
-drop(c);
-backend.weft("tenant set c addresses=10.0.0.4/24 lanes=");
-let mut c = UdpTenant::new(backend.device("c"), 1);
-assert_eq!(c.round_trip("10.0.0.2:7", b"moved"), b"moved");
+        drop(c);
+        backend.weft("tenant set c addresses=10.0.0.4/24 lanes=");
+        let mut c = UdpTenant::new(backend.device("c"), 1);
+        assert_eq!(c.round_trip("10.0.0.2:7", b"moved"), b"moved");
 
         assert_says(backend.weft("tenant remove c"), &["removed: c"]);
         assert!(!backend.socket("c").exists());
@@ -113,7 +113,7 @@ fn a_change_that_fails_anywhere_changes_nothing() {
     for (rest, cause) in [
         (
             "addresses = ['10.0.0.3/24']",
-            "line 16: the address 10.0.0.3 is given to `c` and again to `d`",
+            "line 17: the address 10.0.0.3 is given to `c` and again to `d`",
         ),
         (
             "addresses = ['10.0.0.4/24']\nfunction = [{ name = 'f', object_hex = '00' }]",

@@ -120,7 +120,10 @@ fn blame(table: &DeTable<'_>, message: &str) -> Option<usize> {
     let named = entries.filter_map(|(kind, entry)| {
         let name = entry.get_ref().get("name")?.get_ref().as_str()?;
         let is_subject = message.contains(&format!("{kind} `{name}`: "));
-        Some(((is_subject, quotes(name)?, entry.span().start), entry))
+        let is_about_others =
+            table.contains_key("name") && !message.contains(&format!("two {kind}s"));
+        let rank = (is_subject, quotes(name)?, entry.span().start);
+        (is_subject || !is_about_others).then_some((rank, entry))
     });
     if let Some((_, entry)) = named.max_by_key(|(rank, _)| *rank) {
         let within = entry

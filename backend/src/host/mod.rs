@@ -67,8 +67,8 @@ impl Host {
         let mut config = match is_resumed {
             true => stored.config.clone(),
             false => change::with_slots_of(&stored.config, file),
-};
-config.finish()?;
+        };
+        config.finish()?;
 
         let keys = config
             .protection_keys

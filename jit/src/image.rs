@@ -17,12 +17,15 @@ use inkwell::llvm_sys::orc2::{
 use weft_admission::{Program, Summary};
 use weft_runtime::EntryPoints;
 
+use crate::inspect::symbols::Listed;
 use crate::{Error, Extension, Options, extension};
 
 /// A program, compiled as one with the burst loop. Dropping it frees the code.
 pub struct Image {
     entry_points: EntryPoints,
     summary: Summary,
+    /// Dropped before the code is, since another image may then take its addresses.
+    _symbols: Listed,
     _linker: Linker,
 }
 
@@ -143,7 +146,10 @@ impl Image {
         let address = linker.link(code, EntryPoints::SYMBOL)?;
         // SAFETY: the runtime defines the symbol with this type.
         let entry_points = unsafe { ptr::with_exposed_provenance::<EntryPoints>(address).read() };
+        // SAFETY: as above; the type is an array of pointers to functions.
+        let first_loop = unsafe { ptr::with_exposed_provenance::<u64>(address).read() };
         Ok(Self {
+            _symbols: Listed::new(code, &summary, first_loop),
             entry_points,
             summary,
             _linker: linker,

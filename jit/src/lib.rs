@@ -5,6 +5,7 @@
 
 mod extension;
 mod image;
+pub mod inspect;
 mod instance;
 mod interpret;
 mod lift;

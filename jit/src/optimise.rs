@@ -58,6 +58,19 @@ pub fn machine_code(
     operations: u32,
     options: Options,
 ) -> Result<Vec<u8>, Error> {
+    optimised(handlers, operations, options, |module, machine| {
+        let object = machine.write_to_memory_buffer(module, FileType::Object);
+        Ok(object.map_err(Error::new)?.as_slice().to_vec())
+    })
+}
+
+/// Hands the optimised whole to `emit`.
+pub fn optimised<T>(
+    handlers: &[impl AsRef<[u8]>],
+    operations: u32,
+    options: Options,
+    emit: impl FnOnce(&Module<'_>, &TargetMachine) -> Result<T, Error>,
+) -> Result<T, Error> {
     start_llvm();
     let context = Context::create();
     let module = parse(&context, RUNTIME)?;
@@ -69,6 +82,7 @@ pub fn machine_code(
     }
     module.verify().map_err(Error::new)?;
     prepare(&context, &module, options);
+    crate::inspect::name_loops(&module);
 
     let (level, passes) = match options.tier {
         Tier::Quick => (OptimizationLevel::None, "globaldce,function(mem2reg)"),
@@ -94,10 +108,7 @@ pub fn machine_code(
     module
         .run_passes(passes, &machine, tuning)
         .map_err(Error::new)?;
-    let object = machine
-        .write_to_memory_buffer(&module, FileType::Object)
-        .map_err(Error::new)?;
-    Ok(object.as_slice().to_vec())
+    emit(&module, &machine)
 }
 
 /// Hides everything but the entry points, and lets all of it use this CPU.

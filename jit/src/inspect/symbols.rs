@@ -1,0 +1,96 @@
+//! Where each function of each loaded image lies, for profilers.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use object::read::elf::ElfFile64;
+use object::{LittleEndian, Object, ObjectSymbol, SymbolKind};
+use serde::{Deserialize, Serialize};
+use weft_admission::Summary;
+
+use super::{EVENTS, LOOP, handlers};
+
+/// The most characters that are kept of a name that a tenant chose.
+const LONGEST: usize = 64;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Symbol {
+    pub address: u64,
+    pub size: u64,
+    /// In printable ASCII.
+    pub name: String,
+}
+
+/// By the address of each image's first loop.
+fn loaded() -> MutexGuard<'static, BTreeMap<u64, Vec<Symbol>>> {
+    static LOADED: Mutex<BTreeMap<u64, Vec<Symbol>>> = Mutex::new(BTreeMap::new());
+    LOADED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Those of every image in this process.
+pub fn symbols() -> Vec<Symbol> {
+    loaded().values().flatten().cloned().collect()
+}
+
+/// Keeps an image's symbols among [`symbols`].
+pub(crate) struct Listed(u64);
+
+impl Listed {
+    /// `first_loop` is where the first entry point of `code` was loaded.
+    pub fn new(code: &[u8], summary: &Summary, first_loop: u64) -> Self {
+        let symbols = read(code, summary, first_loop).unwrap_or_default();
+        loaded().insert(first_loop, symbols);
+        Self(first_loop)
+    }
+}
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        loaded().remove(&self.0);
+    }
+}
+
+fn read(code: &[u8], summary: &Summary, first_loop: u64) -> Option<Vec<Symbol>> {
+    let file = ElfFile64::<LittleEndian>::parse(code).ok()?;
+    let first = file.symbol_by_name(&format!("{LOOP}{}", EVENTS[0]))?;
+    let start = first_loop.checked_sub(first.address())?;
+    let [a, b, c, d, ..] = summary.digest;
+    let digest = u32::from_be_bytes([a, b, c, d]);
+    let functions = file.symbols().filter(|symbol| {
+        symbol.kind() == SymbolKind::Text && symbol.section_index() == first.section_index()
+    });
+    let symbols = functions.filter_map(|symbol| {
+        Some(Symbol {
+            address: start + symbol.address(),
+            size: symbol.size(),
+            name: format!("weft:{digest:08x}:{}", name(symbol.name().ok()?, summary)),
+        })
+    });
+    Some(symbols.collect())
+}
+
+/// A loop takes the name of the handler that is inlined in it.
+fn name(symbol: &str, summary: &Summary) -> String {
+    let in_loop = || {
+        let event = symbol.strip_prefix(LOOP)?;
+        let mut handlers = handlers(summary).into_iter();
+        Some(handlers.find(|&(index, _)| EVENTS[index] == event)?.1)
+    };
+    let apart = || {
+        let index: usize = symbol.strip_prefix("entry")?.parse().ok()?;
+        summary.entries.get(index).map(String::as_str)
+    };
+    match in_loop().or_else(apart) {
+        Some(handler) => {
+            let plain = |letter: char| {
+                if letter.is_ascii_graphic() {
+                    letter
+                } else {
+                    '?'
+                }
+            };
+            handler.chars().take(LONGEST).map(plain).collect()
+        }
+        None => format!("{:#}", rustc_demangle::demangle(symbol)),
+    }
+}

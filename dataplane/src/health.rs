@@ -1,8 +1,11 @@
 //! What workers have to say about a tenant: that it keeps faulting, or has printed something.
 
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::Thread;
+
+use crate::tap::Printed;
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -10,6 +13,8 @@ pub struct Health {
     quarantined: AtomicBool,
     needs_attention: AtomicBool,
     watcher: Thread,
+    /// No worker locks it.
+    pub printed: Mutex<Printed>,
 }
 
 impl Health {
@@ -18,6 +23,7 @@ impl Health {
             quarantined: AtomicBool::new(false),
             needs_attention: AtomicBool::new(false),
             watcher,
+            printed: Mutex::default(),
         }
     }
 

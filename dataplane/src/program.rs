@@ -7,8 +7,12 @@ use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
 use memmap2::MmapMut;
+use weft_abi::handler::Event;
 use weft_abi::map::{ALIGN, MapKind, MapShape};
+use weft_abi::{Counter, Counters};
 use weft_runtime::{EntryPoints, Lane, Outbox, Shared, Slot, TimerCell, Timers, Work};
+
+use crate::tap::{Meter, Stopwatch};
 
 type Owner = Arc<dyn Any + Send + Sync>;
 
@@ -173,6 +177,8 @@ pub(crate) struct Attached {
     /// Points into `maps` and `cells`.
     pub slot: Slot<'static>,
     code: Arc<Code>,
+    /// By event.
+    pub meters: [Meter; Event::ALL.len()],
     cells: Vec<TimerCell>,
     /// The address of the timers' deadlines, if there are any.
     deadlines: Option<usize>,
@@ -185,10 +191,12 @@ impl Attached {
         let mut new = Box::new(Self {
             slot: code.slot(maps, lane)?,
             code: code.clone(),
+            meters: Default::default(),
             cells: Vec::new(),
             deadlines: None,
             _maps: maps.to_vec(),
         });
+        new.slot.author.is_guest = true;
         let mut all = code.shapes.iter().zip(new.slot.maps);
         if let Some((shape, bytes)) = all.find(|(shape, _)| shape.kind() == Some(MapKind::Timers)) {
             new.cells = vec![TimerCell::default(); shape.max_entries as usize];
@@ -211,6 +219,39 @@ impl Attached {
 
     #[inline(always)]
     pub fn run(&mut self, lane: &mut Lane<'static>, outbox: &mut Outbox, work: Work<'_, '_>) {
+        let event = match work {
+            Work::Packets(_) | Work::Filter(_) => Event::Receive,
+            Work::Queue(_) => Event::Queue,
+            Work::Timers => Event::Timer,
+            Work::Flush => Event::Flush,
+            Work::Errors(_) => Event::Error,
+        };
+        match self.meters[event as usize].is_due() {
+            true => self.run_timed(lane, outbox, (event, work)),
+            false => self.run_untimed(lane, outbox, work),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn run_timed(
+        &mut self,
+        lane: &mut Lane<'static>,
+        outbox: &mut Outbox,
+        (event, work): (Event, Work<'_, '_>),
+    ) {
+        let taken = |it: &Counters| it.get(Counter::Consumed) + it.get(Counter::TimersFired);
+        let given = match &work {
+            Work::Packets(frames) | Work::Errors(frames) => frames.len() as u64,
+            _ => (event == Event::Flush).into(),
+        };
+        let (before, watch) = (taken(&lane.counters), Stopwatch::start());
+        self.run_untimed(lane, outbox, work);
+        self.meters[event as usize].record(watch, given + taken(&lane.counters) - before);
+    }
+
+    #[inline(always)]
+    fn run_untimed(&mut self, lane: &mut Lane<'static>, outbox: &mut Outbox, work: Work<'_, '_>) {
         let entry_points = self.code.entry_points();
         // SAFETY: the code is alive, and `new` checked the maps against its shapes.
         unsafe { entry_points.run(lane, &mut self.slot, outbox, work) };

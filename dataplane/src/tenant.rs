@@ -223,10 +223,14 @@ impl Tenant {
 
     /// Replaces both of an owner's chains between two bursts, with no packet lost or reordered.
     pub fn set_chains(&self, owner: Owner, chains: PreparedChains) {
-        for (lane, chains) in chains.0.into_iter().enumerate() {
-            self.on(lane, move |state| match owner {
-                Owner::Operator => state.operator.replace(chains),
-                Owner::Guest => Some(std::mem::replace(&mut state.guest.chains, chains)),
+        for (lane, mut chains) in chains.0.into_iter().enumerate() {
+            chains.iter_mut().flatten().for_each(|it| it.give_to(owner));
+            self.on(lane, move |state| {
+                let old = match owner {
+                    Owner::Operator => state.operator.replace(chains),
+                    Owner::Guest => Some(std::mem::replace(&mut state.guest.chains, chains)),
+                };
+                (old, state.taps.forget_edges(owner))
             });
         }
     }
@@ -314,9 +318,16 @@ impl Tenant {
 
     /// What the tenant's programs have printed, if a worker has called about this tenant.
     pub fn take_news(&self) -> Option<Vec<Trace>> {
-        self.health
-            .take_call()
-            .then(|| self.on_each(|state| std::mem::take(&mut state.lane.trace)))
+        let mut printed = crate::lock(&self.health.printed);
+        self.health.take_call().then_some(())?;
+        let traces = self.on_each(|state| std::mem::take(&mut state.lane.trace));
+        traces.iter().for_each(|trace| printed.keep(trace));
+        Some(traces)
+    }
+
+    /// The guest's own unread lines from that news, until they have reached `enough` bytes.
+    pub fn take_printed(&self, enough: usize) -> String {
+        crate::lock(&self.health.printed).take(enough)
     }
 
     /// True if the guest's programs were stopped for faulting too often.

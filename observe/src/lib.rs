@@ -3,6 +3,8 @@
 //! The backend fills in a [`status::Status`]. [`report`], [`top`] and [`metrics`] are views of it,
 //! and know nothing else of the backend.
 
+pub mod capture;
+pub mod dot;
 pub mod http;
 pub mod logs;
 pub mod metrics;

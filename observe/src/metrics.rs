@@ -58,7 +58,7 @@ pub fn render(status: &Status) -> String {
     }
     for port in &status.ports {
         let owner = ("port", port.name.as_str());
-        for name in ["received", "sent"] {
+        for name in ["received", "sent", "received_bytes", "sent_bytes"] {
             work(&mut all, owner, name, port.counters.get(name));
         }
         drops(&mut all, owner, &port.counters);
@@ -74,6 +74,9 @@ fn work(all: &mut Families, owner: (&str, &str), name: &str, count: u64) {
     let help = match name {
         "received" => "Packets received.",
         "sent" => "Packets sent.",
+        "received_bytes" => "Bytes of the frames received.",
+        "sent_bytes" => "Bytes of the frames sent.",
+        "throttled" => "Times that a cap on CPU or bandwidth made the tenant wait.",
         "consumed" => "Queue entries that handlers took from the guest.",
         "pushed" => "Queue entries pushed to the guest.",
         "timers_fired" => "Timers that fell due.",

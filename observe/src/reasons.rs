@@ -16,9 +16,10 @@ pub fn explain(reason: &str) -> &'static str {
         "forbidden" => "a source address or protocol that is not the tenant's",
         "too_big" => "above the MTU",
         "no_buffer" => "the pool of buffers was empty",
-        "no_route" => "the destination is not on the link: set `gateways`",
+        "no_route" => "no gateway is set, or a chain lacks the edge that a function picked",
         "no_neighbour" => "the next hop did not answer ARP or neighbour discovery",
         "congested" => "the port, or the ring to another worker, was full",
+        "stage" => "a stage of a chain was dead, and fails closed",
         _ => "",
     }
 }

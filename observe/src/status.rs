@@ -54,6 +54,33 @@ pub struct Tenant {
     /// The packets that wait for its lanes' turns.
     pub backlog: u64,
     pub queues: Vec<Queue>,
+    pub chains: Vec<Chain>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Chain {
+    pub name: String,
+    /// Packets start at the first.
+    pub nodes: Vec<Node>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    pub name: String,
+    /// That of its program.
+    pub place: String,
+    pub edges: Vec<Edge>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Edge {
+    /// The verdict that takes it.
+    pub on: String,
+    /// A node, or an exit.
+    pub to: String,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -113,6 +140,11 @@ impl Tenant {
             .filter(|queue| queue.direction == direction)
             .max_by(|first, second| first.fill().total_cmp(&second.fill()))
     }
+}
+
+impl Chain {
+    /// Where the edge to the first node comes from.
+    pub const ENTRY: &str = "in";
 }
 
 impl Queue {

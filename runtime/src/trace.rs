@@ -7,12 +7,11 @@ use crate::Shared;
 /// How many unread lines are kept for the operator, and again for the guest.
 const KEPT: usize = 16;
 
-/// The program that printed a line. Only a guest's own lines may be shown to it.
+/// Whose program printed a line. Only a guest's own lines may be shown to it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Author {
     pub is_guest: bool,
-    pub slot: u8,
 }
 
 /// A format string and its values.

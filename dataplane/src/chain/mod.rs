@@ -4,6 +4,8 @@
 //! functions' own images take the burst in turn.
 #![allow(unsafe_code)]
 
+mod observed;
+
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
@@ -13,7 +15,7 @@ use weft_runtime::{Frame, Lane, Outbox, Packet, Slot, Work};
 use crate::dpdk::BURST;
 use crate::inbox::Side;
 use crate::program::{Code, Joint, Memory};
-use crate::tap::{Point, Taps};
+use crate::tap::{ChainMeter, Taps};
 
 /// Whose a chain or a program is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +47,7 @@ pub struct Chain {
     /// One for each node. They point into its maps.
     slots: Vec<Slot<'static>>,
     has_rings: bool,
+    meter: ChainMeter,
 }
 
 impl Chain {
@@ -65,6 +68,7 @@ impl Chain {
             slots: slots.collect::<Option<_>>()?,
             has_rings: nodes.iter().any(|node| node.code.has_rings()),
             nodes: nodes.to_vec(),
+            meter: ChainMeter::default(),
         }))
     }
 
@@ -77,25 +81,34 @@ impl Chain {
         frames: &mut [Frame],
         exits: &mut [Next],
     ) {
-        let is_watched = taps.watches_edges(place);
-        let mut node = match is_watched {
-            false => self.step::<true>((lane, outbox), (0, false), frames, exits),
-            true => {
-                exits.fill(0);
-                0
-            }
-        };
-        while usize::from(node) < self.nodes.len() {
-            let before = is_watched
-                .then(|| std::array::from_fn::<_, BURST, _>(|at| exits.get(at) == Some(&node)));
-            let next = self.step::<false>((lane, outbox), (node, is_watched), frames, exits);
-            for at in (0..frames.len()).filter(|&at| before.is_some_and(|before| before[at])) {
-                taps.see(Point::Edge(place, node, exits[at]), &frames[at..=at]);
-            }
-            node = next;
+        let is_sampled = self.meter.whole.is_due();
+        if is_sampled || taps.watches_edges(place) {
+            self.run_observed((lane, outbox, taps), (place, is_sampled), frames, exits);
+        } else {
+            self.run_whole((lane, outbox), frames, exits);
         }
         if self.has_rings {
             self.slots.iter_mut().for_each(Slot::publish);
+        }
+    }
+
+    #[inline(always)]
+    fn run_whole(
+        &mut self,
+        (lane, outbox): (&mut Lane<'static>, &mut Outbox),
+        frames: &mut [Frame],
+        exits: &mut [Next],
+    ) {
+        let mut node = self.step::<true>((lane, outbox), (0, false), frames, exits);
+        while usize::from(node) < self.nodes.len() {
+            node = self.step::<false>((lane, outbox), (node, false), frames, exits);
+        }
+    }
+
+    /// Has what the functions print go to this owner.
+    pub fn give_to(&mut self, owner: Owner) {
+        for slot in &mut self.slots {
+            slot.author.is_guest = owner == Owner::Guest;
         }
     }
 

@@ -1,0 +1,132 @@
+//! A worker's end of a capture: it copies the frames that are wanted into a ring.
+#![allow(unsafe_code)]
+
+use std::io::Write;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
+
+use rtrb::Producer;
+use weft_abi::{Plain, layout};
+use weft_runtime::{Buffer, Frame};
+
+use super::{Point, Spot, Wish};
+use crate::chain::Place;
+use crate::inbox::Side;
+
+layout! {
+    /// Comes before each frame in a ring.
+    pub struct Heading {
+        nanoseconds: u64,
+        length: u16,
+        /// How many of its bytes follow.
+        kept: u16,
+        is_inbound: u32,
+    }
+}
+
+/// What the probes of one capture share.
+pub struct Order {
+    pub wish: Wish,
+    pub lost: AtomicU64,
+}
+
+pub struct Probe {
+    pub order: Arc<Order>,
+    ring: Producer<u8>,
+    room: Box<[u8; Buffer::SIZE]>,
+}
+
+impl Probe {
+    pub fn new(order: Arc<Order>, ring: Producer<u8>) -> Self {
+        let room = Box::new([0; _]);
+        Self { order, ring, room }
+    }
+
+    #[inline(always)]
+    pub fn chain(&self) -> Option<Place> {
+        match self.order.wish.spot {
+            Spot::Edge { place, .. } => Some(place),
+            _ => None,
+        }
+    }
+
+    pub fn see(&mut self, point: Point, frames: &[Frame]) {
+        let Order { wish, lost } = &*self.order;
+        let Some(is_inbound) = direction(wish.spot, point) else {
+            return;
+        };
+        if wish.only_inbound.is_some_and(|only| only != is_inbound) {
+            return;
+        }
+        let sender = match (wish.spot, point) {
+            (Spot::Lanes { mac, .. }, Point::Sent) => mac,
+            _ => None,
+        };
+        let (mut time, mut missed) = (None, 0);
+        for frame in frames {
+            let is_unfinished = sender.is_some() || frame.is(Frame::LOCAL | Frame::NO_CHECKSUM);
+            let copy = is_unfinished.then(|| {
+                // SAFETY: the room has a buffer's size, and only this copy uses it while it lives.
+                let buffer = unsafe { Buffer::from_raw(NonNull::from(&mut *self.room).cast()) };
+                let mut copy = frame.copy_to(buffer);
+                copy.finish_checksums();
+                // Until the frame is routed, its buffer holds an older frame's addresses.
+                sender
+                    .into_iter()
+                    .for_each(|mac| copy.set_macs([0; 6], mac));
+                copy
+            });
+            let bytes = copy.as_ref().unwrap_or(frame).bytes();
+            if wish.filter.as_ref().is_some_and(|matches| !matches(bytes)) {
+                continue;
+            }
+            let kept = &bytes[..bytes.len().min(wish.snap_length)];
+            if self.ring.slots() < size_of::<Heading>() + kept.len() {
+                missed += 1;
+                continue;
+            }
+            let heading = Heading {
+                nanoseconds: *time.get_or_insert_with(now),
+                length: bytes.len() as u16,
+                kept: kept.len() as u16,
+                is_inbound: is_inbound.into(),
+            };
+            // There is room for both.
+            let _ = self.ring.write_all(heading.as_bytes());
+            let _ = self.ring.write_all(kept);
+        }
+        if missed > 0 {
+            lost.fetch_add(missed, Relaxed);
+        }
+    }
+}
+
+/// Whether frames at `point` are inbound, if it is part of `spot`.
+fn direction(spot: Spot, point: Point) -> Option<bool> {
+    match (spot, point) {
+        (Spot::Port(wanted), Point::Port(port, is_inbound)) => {
+            (port == wanted).then_some(is_inbound)
+        }
+        (Spot::Lanes { .. }, Point::Received) => Some(true),
+        (Spot::Lanes { .. }, Point::Sent) => Some(false),
+        (
+            Spot::Edge {
+                place, from, to, ..
+            },
+            Point::Edge(at, node, next),
+        ) => {
+            let is_wanted =
+                place == at && from.unwrap_or(node) == node && to.unwrap_or(next) == next;
+            is_wanted.then_some(place.side == Side::Outside)
+        }
+        _ => None,
+    }
+}
+
+fn now() -> u64 {
+    let time = SystemTime::UNIX_EPOCH.elapsed();
+    time.unwrap_or_default().as_nanos() as u64
+}

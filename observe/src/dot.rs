@@ -1,0 +1,75 @@
+//! A tenant's chains, for Graphviz.
+
+use crate::status::{Chain, Node, Tenant};
+use crate::table::printable;
+use crate::units;
+
+/// One quoted string, of these lines.
+fn label(lines: &[&str]) -> String {
+    let escape = |line: &&str| {
+        let line = printable(line).replace('\\', "\\\\");
+        line.replace('"', "\\\"").replace('&', "&amp;")
+    };
+    format!(
+        "\"{}\"",
+        Vec::from_iter(lines.iter().map(escape)).join("\\n")
+    )
+}
+
+pub fn draw(tenant: &Tenant) -> String {
+    let chains = tenant.chains.iter().enumerate();
+    let clusters = chains.map(|(number, chain)| cluster(tenant, number, chain));
+    format!(
+        "digraph {} {{\n  rankdir=LR;\n  node [shape=box];\n{}}}\n",
+        label(&[&tenant.name]),
+        clusters.collect::<String>()
+    )
+}
+
+fn function(tenant: &Tenant, node: &Node) -> String {
+    let program = tenant.programs.iter().find(|it| it.place == node.place);
+    let cost = program.and_then(|it| it.handlers.first()).map(|handler| {
+        let each = units::each(handler.cycles, handler.events);
+        format!(
+            "{} packets, {each} cycles each",
+            units::short(handler.events as f64)
+        )
+    });
+    let program = program.map(|it| it.name.as_str());
+    let lines = [Some(node.name.as_str()), program, cost.as_deref()];
+    label(&Vec::from_iter(lines.into_iter().flatten()))
+}
+
+/// Identifiers are numbers, so that names only ever stand in labels.
+fn cluster(tenant: &Tenant, number: usize, chain: &Chain) -> String {
+    let mut lines = vec![format!("label={}", label(&[&chain.name]))];
+    let mut names = vec![Chain::ENTRY];
+    names.extend(chain.nodes.iter().map(|node| node.name.as_str()));
+    lines.push(format!("n{number}_0 -> n{number}_1"));
+    for (from, node) in (1..).zip(&chain.nodes) {
+        lines.push(format!(
+            "n{number}_{from} [label={}]",
+            function(tenant, node)
+        ));
+        for edge in &node.edges {
+            let to = names.iter().position(|name| *name == edge.to);
+            let to = to.unwrap_or_else(|| {
+                names.push(&edge.to);
+                names.len() - 1
+            });
+            let on = label(&[&edge.on]);
+            lines.push(format!("n{number}_{from} -> n{number}_{to} [label={on}]"));
+        }
+    }
+    let ends = names.iter().enumerate();
+    for (index, name) in ends.filter(|(index, _)| !(1..=chain.nodes.len()).contains(index)) {
+        lines.push(format!(
+            "n{number}_{index} [shape=oval, label={}]",
+            label(&[name])
+        ));
+    }
+    format!(
+        "  subgraph cluster{number} {{\n    {};\n  }}\n",
+        lines.join(";\n    ")
+    )
+}

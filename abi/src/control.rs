@@ -48,6 +48,8 @@ numbered! {
         AdmitByName = 11,
  /// A [`ChainSetup`] and a chain's text.
  Chain = 12,
+        /// No body, answered by the oldest unread lines that the guest's programs have printed.
+        Printk = 16,
     }
 }
 

@@ -317,6 +317,19 @@ impl Device {
         Ok(counters)
     }
 
+    /// Takes the lines that this tenant's programs have printed. The host keeps the last 256, and
+    /// `(lines lost: N)` stands for any others.
+    pub fn printk(&mut self) -> Result<Vec<String>> {
+        let mut lines = Vec::new();
+        loop {
+            let reply = self.request(Operation::Printk, &[])?;
+            lines.extend(String::from_utf8_lossy(&reply).lines().map(String::from));
+            if reply.is_empty() || lines.len() > 256 {
+                return Ok(lines);
+            }
+        }
+    }
+
     /// Deals with a restarted backend. A program that spins instead of waiting calls this now and
     /// then; it makes a system call.
     pub fn poll(&mut self) -> Result<()> {

@@ -6,6 +6,7 @@ use weft_guest_driver::QueueError;
 use weft_protos::udp::Udp;
 
 use crate::programs::{self, Console};
+use crate::report::Window;
 use crate::{CAPACITY, Stop, TICK};
 
 const BATCH: usize = 64;
@@ -21,7 +22,7 @@ pub struct Echo {
 }
 
 impl Echo {
-    pub fn run(&self, udp: &mut Udp, stop: &Stop) -> Result<()> {
+    pub fn run(&self, udp: &mut Udp, mut window: Window, stop: &Stop) -> Result<()> {
         let (mut sender, mut receiver) = udp.open(CAPACITY)?;
         self.udp
             .iter()
@@ -44,6 +45,7 @@ impl Echo {
             console
                 .iter_mut()
                 .for_each(|console| console.serve(udp.device()));
+            window.serve(udp.device());
             udp.wait(&receiver, TICK)?;
             receiver.receive(BATCH, |datagram| {
                 let is_full = |sender: &mut weft_protos::udp::Sender| {

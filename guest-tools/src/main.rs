@@ -5,7 +5,10 @@ mod echo;
 mod exec;
 mod ping;
 mod programs;
+mod report;
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -17,6 +20,8 @@ use clap::{Args, Parser, Subcommand};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use weft_guest_driver::{Device, Options};
 use weft_protos::udp::{self, Udp};
+
+use crate::report::Window;
 
 /// The bytes in each queue.
 const CAPACITY: u32 = 1 << 20;
@@ -57,6 +62,10 @@ enum Command {
     Ping(ping::Ping),
     /// Run an unmodified program, with its TCP and UDP on Weft
     Exec(exec::Exec),
+    /// Show what the host has counted for this tenant
+    Counters(report::Counters),
+    /// Take the lines that this tenant's programs have printed
+    Printk(report::Printk),
     /// `exec` starts this
     #[command(hide = true)]
     Agent,
@@ -88,8 +97,27 @@ impl Tenant {
         std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
     }
 
+    /// Tells this tenant's abstract addresses from those of others on the same machine.
+    fn identity(&self) -> Result<String> {
+        let Some(socket) = &self.socket else {
+            return Ok(self.pci.as_deref().unwrap_or("first").into());
+        };
+        let path = socket.canonicalize().with_context(|| {
+            let socket = socket.display();
+            format!("cannot find {socket}; check that `weft serve` runs with this tenant")
+        })?;
+        let mut digest = DefaultHasher::new();
+        path.as_os_str().as_bytes().hash(&mut digest);
+        Ok(format!("{:016x}", digest.finish()))
+    }
+
     fn open(&self, default_mib: u16) -> Result<Device> {
+        self.open_within(default_mib, Options::default().timeout)
+    }
+
+    fn open_within(&self, default_mib: u16, timeout: Duration) -> Result<Device> {
         let mut options = Options::default();
+        options.timeout = timeout;
         options.arena_bytes = usize::from(self.arena_mib.unwrap_or(default_mib)) << 20;
         options.pci_address = self.pci.clone();
         Ok(match &self.socket {
@@ -102,7 +130,7 @@ impl Tenant {
         let object = self.udp_handlers()?;
         let device = self.open(16)?;
         let stop = Stop::on_signals()?;
-        let mut udp = Udp::load_variant(device, &object)?;
+        let mut udp = programs::with_progress(|| Udp::load_variant(device, &object))?;
         let program = udp.program();
         println!(
             "admitted UDP: {}",
@@ -114,9 +142,13 @@ impl Tenant {
 
 fn run(Cli { tenant, command }: Cli) -> Result<()> {
     match command {
-        Command::Echo(echo) => tenant.with_udp(|udp, stop| echo.run(udp, stop)),
+        Command::Echo(echo) => {
+            tenant.with_udp(|udp, stop| echo.run(udp, Window::open(&tenant), stop))
+        }
         Command::Ping(ping) => tenant.with_udp(|udp, stop| ping.run(udp, stop)),
         Command::Exec(exec) => exec.run(&tenant),
+        Command::Counters(counters) => counters.run(&tenant),
+        Command::Printk(printk) => printk.run(&tenant),
         Command::Agent => agent::run(tenant),
     }
 }

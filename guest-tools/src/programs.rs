@@ -1,9 +1,13 @@
 //! Loads, replaces, rolls back and unloads programs, on commands from standard input.
 
-use std::sync::mpsc::{self, Receiver};
+use std::io::IsTerminal;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use weft_guest_driver::{Admission, Device, Program, Source};
+
+const SECOND: Duration = Duration::from_secs(1);
 
 pub const HELP: &str = "Take commands on standard input: `load LABEL FILE`, `replace LABEL FILE`, \
                         `rollback LABEL` and `unload LABEL`. FILE is an object, or `@NAME` from \
@@ -26,6 +30,20 @@ pub fn describe(admission: &Admission) -> String {
              {compile_time:.1?}"
         ),
     }
+}
+
+/// Does `load`, and tells a terminal each second that it is still going on.
+pub fn with_progress<T>(load: impl FnOnce() -> T) -> T {
+    let (_loading, done) = mpsc::channel::<()>();
+    let is_slow = move |_: &u32| done.recv_timeout(SECOND) == Err(RecvTimeoutError::Timeout);
+    if std::io::stderr().is_terminal() {
+        std::thread::spawn(|| {
+            for seconds in (1..).take_while(is_slow) {
+                eprintln!("the host is verifying and compiling: {seconds} s");
+            }
+        });
+    }
+    load()
 }
 
 pub struct Console {
@@ -51,7 +69,8 @@ impl Console {
     /// Carries out the commands that have come, and prints how each went.
     pub fn serve(&mut self, device: &mut Device) {
         while let Ok(line) = self.lines.try_recv() {
-            match self.obey(device, &line.split_whitespace().collect::<Vec<_>>()) {
+            let words: Vec<_> = line.split_whitespace().collect();
+            match with_progress(|| self.obey(device, &words)) {
                 Ok(outcome) => println!("done: {outcome}"),
                 Err(error) => println!("failed: {error:#}"),
             }

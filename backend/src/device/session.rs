@@ -122,6 +122,7 @@ impl Session {
                     .flat_map(|(_, value)| value.to_le_bytes())
                     .collect());
             }
+            Operation::Printk => return Ok(crate::observe::printk::for_guest(tenant)),
             Operation::Arena => self.set_arena(tenant, table, list(body)?),
             Operation::Attach => {
                 slot(body).and_then(|(slot, rest)| self.attach(tenant, slot, &list(rest)?))

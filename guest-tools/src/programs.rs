@@ -5,13 +5,14 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use weft_guest_driver::{Admission, Device, Program, Source};
+use weft_guest_driver::{Admission, Device, Direction, Program, Source};
 
 const SECOND: Duration = Duration::from_secs(1);
 
 pub const HELP: &str = "Take commands on standard input: `load LABEL FILE`, `replace LABEL FILE`, \
-                        `rollback LABEL` and `unload LABEL`. FILE is an object, or `@NAME` from \
-                        the host's registry. The label `udp` is the protocol";
+                        `rollback LABEL`, `unload LABEL` and `chain ingress|egress GRAPH`. FILE is \
+                        an object, or `@NAME` from the host's registry. GRAPH joins labels, as in \
+                        `filter -> count`. The label `udp` is the protocol";
 
 pub fn describe(admission: &Admission) -> String {
     let Admission {
@@ -77,7 +78,26 @@ impl Console {
         }
     }
 
+    fn set_chain(&self, device: &mut Device, side: &str, graph: &str) -> Result<String> {
+        let direction = match side {
+            "ingress" => Direction::Ingress,
+            "egress" => Direction::Egress,
+            _ => bail!("a chain is on `ingress` or `egress`"),
+        };
+        // A label need not be a valid name, unless the graph uses it.
+        let used = self
+            .programs
+            .iter()
+            .filter(|(label, _)| graph.contains(label));
+        let names: Vec<_> = used.map(|(label, it)| (label.as_str(), *it)).collect();
+        device.set_chain(direction, graph, &names)?;
+        Ok(format!("the {side} chain is set"))
+    }
+
     fn obey(&mut self, device: &mut Device, words: &[&str]) -> Result<String> {
+        if let ["chain", direction, graph @ ..] = words {
+            return self.set_chain(device, direction, &graph.join(" "));
+        }
         let label = words.get(1).copied().unwrap_or_default();
         let place = self.programs.iter().position(|(other, _)| other == label);
         let known = place

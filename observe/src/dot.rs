@@ -1,6 +1,6 @@
 //! A tenant's chains, for Graphviz.
 
-use crate::status::{Chain, Node, Tenant};
+use crate::status::{Chain, Step, Tenant};
 use crate::table::printable;
 use crate::units;
 
@@ -26,8 +26,9 @@ pub fn draw(tenant: &Tenant) -> String {
     )
 }
 
-fn function(tenant: &Tenant, node: &Node) -> String {
-    let program = tenant.programs.iter().find(|it| it.place == node.place);
+fn function(tenant: &Tenant, chain: &Chain, node: &Step) -> String {
+    let place = format!("{}/{}", chain.owner, node.name);
+    let program = tenant.programs.iter().find(|it| it.place == place);
     let cost = program.and_then(|it| it.handlers.first()).map(|handler| {
         let each = units::each(handler.cycles, handler.events);
         format!(
@@ -42,17 +43,17 @@ fn function(tenant: &Tenant, node: &Node) -> String {
 
 /// Identifiers are numbers, so that names only ever stand in labels.
 fn cluster(tenant: &Tenant, number: usize, chain: &Chain) -> String {
-    let mut lines = vec![format!("label={}", label(&[&chain.name]))];
+    let mut lines = vec![format!("label={}", label(&[&chain.name()]))];
     let mut names = vec![Chain::ENTRY];
-    names.extend(chain.nodes.iter().map(|node| node.name.as_str()));
+    names.extend(chain.steps.iter().map(|node| node.name.as_str()));
     lines.push(format!("n{number}_0 -> n{number}_1"));
-    for (from, node) in (1..).zip(&chain.nodes) {
+    for (from, node) in (1..).zip(&chain.steps) {
         lines.push(format!(
             "n{number}_{from} [label={}]",
-            function(tenant, node)
+            function(tenant, chain, node)
         ));
         for edge in &node.edges {
-            let to = names.iter().position(|name| *name == edge.to);
+            let to = names.iter().rposition(|name| *name == edge.to);
             let to = to.unwrap_or_else(|| {
                 names.push(&edge.to);
                 names.len() - 1
@@ -62,7 +63,7 @@ fn cluster(tenant: &Tenant, number: usize, chain: &Chain) -> String {
         }
     }
     let ends = names.iter().enumerate();
-    for (index, name) in ends.filter(|(index, _)| !(1..=chain.nodes.len()).contains(index)) {
+    for (index, name) in ends.filter(|(index, _)| !(1..=chain.steps.len()).contains(index)) {
         lines.push(format!(
             "n{number}_{index} [shape=oval, label={}]",
             label(&[name])

@@ -62,7 +62,6 @@ pub fn render(status: &Status) -> String {
             work(&mut all, owner, name, port.counters.get(name));
         }
         drops(&mut all, owner, &port.counters);
-        programs(&mut all, status, owner, &port.programs);
     }
     for each in &status.tenants {
         tenant(&mut all, status, each);

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use crate::reasons;
-use crate::status::{Counters, Program, Queue, Status, Tenant};
+use crate::status::{Counters, Queue, Status, Tenant};
 use crate::table::{Table, printable};
 use crate::units::{self, or_none};
 
@@ -29,18 +29,25 @@ pub fn overview(status: &Status) -> String {
     .concat()
 }
 
-/// The same, and each handler, queue and lane: for a status of a few tenants.
+/// The same, and each chain, handler, queue and lane: for a status of a few tenants.
 pub fn detail(status: &Status) -> String {
     let lanes = status.tenants.iter().map(lanes).collect();
-    [overview(status), handlers(status), queues(status), lanes].concat()
+    [
+        overview(status),
+        chains(status),
+        handlers(status),
+        queues(status),
+        lanes,
+    ]
+    .concat()
 }
 
-/// Each tenant and port, with its counters and programs.
-fn owners(status: &Status) -> impl Iterator<Item = (String, &Counters, &[Program])> {
+/// Each tenant and port, with its counters.
+fn owners(status: &Status) -> impl Iterator<Item = (String, &Counters)> {
     let ports = status.ports.iter();
-    let ports = ports.map(|it| (format!("port {}", it.name), &it.counters, &it.programs[..]));
+    let ports = ports.map(|it| (format!("port {}", it.name), &it.counters));
     let tenants = status.tenants.iter();
-    ports.chain(tenants.map(|it| (it.name.clone(), &it.counters, &it.programs[..])))
+    ports.chain(tenants.map(|it| (it.name.clone(), &it.counters)))
 }
 
 fn workers(status: &Status) -> String {
@@ -122,12 +129,12 @@ fn programs(status: &Status) -> String {
         ">CYCLES",
         ">CYC/EVENT",
     ]);
-    for (owner, _, programs) in owners(status) {
-        for program in programs {
+    for tenant in &status.tenants {
+        for program in &tenant.programs {
             let handlers = || program.handlers.iter();
             let cycles = handlers().map(|handler| handler.cycles).sum();
             table.add([
-                owner.clone(),
+                tenant.name.clone(),
                 printable(&program.place),
                 printable(&program.name),
                 program.kind.clone(),
@@ -146,7 +153,7 @@ fn programs(status: &Status) -> String {
 
 fn drops(status: &Status) -> String {
     let mut table = Table::new(["DROPS AT", "REASON", ">COUNT", "CAUSE"]);
-    for (owner, counters, _) in owners(status) {
+    for (owner, counters) in owners(status) {
         let mut drops: Vec<_> = counters.drops().filter(|&(_, count)| count > 0).collect();
         drops.sort_by_key(|&(_, count)| Reverse(count));
         for (reason, count) in drops {
@@ -174,6 +181,16 @@ fn warnings(status: &Status) -> String {
     if text.is_empty() { text } else { text + "\n" }
 }
 
+fn chains(status: &Status) -> String {
+    let mut table = Table::new(["CHAIN", "IMAGE", "FUNCTIONS"]);
+    for chain in status.tenants.iter().flat_map(|tenant| &tenant.chains) {
+        let names: Vec<_> = chain.steps.iter().map(|step| step.name.as_str()).collect();
+        let image = if chain.joint { "joint" } else { "apart" };
+        table.add([chain.name(), image.into(), names.join(", ")]);
+    }
+    table.paragraph()
+}
+
 fn handlers(status: &Status) -> String {
     let mut table = Table::new([
         "PLACE",
@@ -183,7 +200,7 @@ fn handlers(status: &Status) -> String {
         ">CYCLES",
         ">CYC/EVENT",
     ]);
-    for program in owners(status).flat_map(|(_, _, programs)| programs) {
+    for program in status.tenants.iter().flat_map(|tenant| &tenant.programs) {
         for handler in &program.handlers {
             table.add([
                 printable(&program.place),

@@ -32,7 +32,6 @@ pub struct Worker {
 pub struct Port {
     pub name: String,
     pub counters: Counters,
-    pub programs: Vec<Program>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -41,7 +40,7 @@ pub struct Tenant {
     pub name: String,
     /// One of [`Tenant::STATES`].
     pub state: String,
-    /// Why it is quarantined.
+    /// Why it is quarantined, or shut.
     pub reason: Option<String>,
     pub quarantined_programs: Vec<String>,
     pub programs: Vec<Program>,
@@ -60,17 +59,19 @@ pub struct Tenant {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Chain {
-    pub name: String,
+    pub owner: String,
+    pub direction: String,
+    /// A packet crosses it in one image.
+    pub joint: bool,
     /// Packets start at the first.
-    pub nodes: Vec<Node>,
+    pub steps: Vec<Step>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Node {
+pub struct Step {
+    /// Its program's place is the chain's owner, a slash, and this.
     pub name: String,
-    /// That of its program.
-    pub place: String,
     pub edges: Vec<Edge>,
 }
 
@@ -79,7 +80,7 @@ pub struct Node {
 pub struct Edge {
     /// The verdict that takes it.
     pub on: String,
-    /// A node, or an exit.
+    /// A step, or an exit.
     pub to: String,
 }
 
@@ -132,7 +133,7 @@ impl Status {
 }
 
 impl Tenant {
-    pub const STATES: [&str; 3] = ["running", "detached", "quarantined"];
+    pub const STATES: [&str; 5] = ["running", "detached", "quarantined", "shut", "wire"];
 
     pub fn fullest_queue(&self, direction: &str) -> Option<&Queue> {
         let queues = self.queues.iter();
@@ -145,6 +146,10 @@ impl Tenant {
 impl Chain {
     /// Where the edge to the first node comes from.
     pub const ENTRY: &str = "in";
+
+    pub fn name(&self) -> String {
+        format!("{}/{}", self.owner, self.direction)
+    }
 }
 
 impl Queue {

@@ -29,7 +29,7 @@ pub enum Command {
 pub struct Backend {
     /// The backend's `runtime_dir`
     #[arg(long, value_name = "FOLDER", default_value = DEFAULT_RUNTIME_DIR)]
-    runtime_dir: PathBuf,
+    pub runtime_dir: PathBuf,
 }
 
 #[derive(Args)]

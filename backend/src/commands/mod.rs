@@ -1,10 +1,12 @@
 //! The command line.
 
 mod attach;
+mod capture;
 mod certify;
 mod change;
 mod check;
 mod control;
+mod inspect;
 mod launch;
 mod manual;
 mod new;
@@ -65,6 +67,12 @@ enum Command {
     Status(status::Status),
     /// Watch what each tenant and handler costs, and why packets are dropped
     Top(status::Top),
+    /// Write the packets of a port, a tenant or a chain's edge as pcapng
+    Capture(capture::Capture),
+    /// Show a program's bytecode, IR or machine code, or draw a tenant's chains
+    Inspect(inspect::Inspect),
+    /// Write the file from which `perf` takes the names of compiled handlers
+    PerfMap(control::Backend),
     #[command(flatten)]
     Change(change::Command),
     #[command(flatten)]
@@ -145,6 +153,9 @@ pub fn main(provider: Provider) -> ExitCode {
         Command::Replay(replay) => replay.run(&provider, out),
         Command::Status(status) => status.run(out),
         Command::Top(top) => top.run(out),
+        Command::Capture(capture) => capture.run(out),
+        Command::Inspect(inspect) => inspect.run(&provider, out),
+        Command::PerfMap(backend) => inspect::write_perf_map(&backend, out),
         Command::Change(command) => command.run(out),
         Command::Control(command) => command.run(out),
         Command::Certify(command) => command.run(&provider, out),

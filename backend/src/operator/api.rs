@@ -11,6 +11,8 @@ use super::rig::Intent;
 use super::status;
 use crate::config::{self, Config, Function};
 use crate::host::{Host, Occasion, Outcome};
+use crate::observe::capture::{self, Capture};
+use crate::observe::code;
 
 /// The lists of the config whose entries can change.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -25,6 +27,12 @@ pub enum Kind {
 #[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Request {
     Status,
+    Capture(capture::Request),
+    Inspect {
+        tenant: String,
+        place: Option<String>,
+    },
+    Symbols,
     Config,
     Reload,
     Apply {
@@ -80,12 +88,18 @@ pub enum Request {
     },
 }
 
-pub fn answer(host: &Host, request: Request) -> Result<Value> {
+/// A `capture` is left for the caller to stream, after the reply.
+pub fn answer(host: &Host, request: Request, capture: &mut Option<Capture>) -> Result<Value> {
     let change = |edit: &dyn Fn(&mut Config) -> Result<()>| {
         host.change(Occasion::default(), edit).map(report)
     };
     match request {
         Request::Status => Ok(json!(status::status(host))),
+        Request::Capture(request) => Ok(json!(capture.insert(Capture::start(host, request)?).name)),
+        Request::Inspect { tenant, place } => {
+            Ok(json!(code::job(&*host.tenant(&tenant)?, place.as_deref())?))
+        }
+        Request::Symbols => Ok(json!(code::symbols())),
         Request::Config => Ok(json!(host.applied())),
         Request::Reload => host.reload().map(report),
         Request::Apply { config: new } => {

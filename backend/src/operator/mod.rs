@@ -22,9 +22,10 @@ use serde_json::{Value, json};
 pub use self::api::{Kind, Request};
 pub use self::rig::{Intent, Rig, Rigger};
 pub use self::state::{State, Stored};
-pub use self::status::status;
+pub use self::status::{place, programs, status};
 use crate::config;
 use crate::host::Host;
+use crate::observe::capture::Capture;
 
 const VERSION: u64 = 1;
 const MAX_LINE: u64 = 256 << 20;
@@ -128,8 +129,8 @@ fn read_request(stream: &UnixStream) -> Result<Request> {
 }
 
 fn converse(host: &Host, stream: &UnixStream) -> Result<()> {
-    reply(
-        stream,
-        read_request(stream).and_then(|request| api::answer(host, request)),
-    )
+    let mut capture = None;
+    let outcome = read_request(stream).and_then(|request| api::answer(host, request, &mut capture));
+    reply(stream, outcome)?;
+    capture.map_or(Ok(()), |capture: Capture| capture.stream(stream))
 }

@@ -10,7 +10,7 @@ use std::time::SystemTime;
 
 use rtrb::Producer;
 use weft_abi::{Plain, layout};
-use weft_runtime::{Buffer, Frame};
+use weft_runtime::{Buffer, Frame, chain};
 
 use super::{Point, Spot, Wish};
 use crate::chain::Place;
@@ -118,6 +118,10 @@ fn direction(spot: Spot, point: Point) -> Option<bool> {
             },
             Point::Edge(at, node, next),
         ) => {
+            let next = match next {
+                chain::FAULT | chain::NO_ROUTE => chain::DROP,
+                next => next,
+            };
             let is_wanted =
                 place == at && from.unwrap_or(node) == node && to.unwrap_or(next) == next;
             is_wanted.then_some(place.side == Side::Outside)

@@ -1,6 +1,7 @@
 //! The state of every lane, in a few calls to each worker however many tenants there are.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use weft_abi::{Counter, Counters};
 use weft_runtime::queue::{Consumer, Ring};
@@ -19,6 +20,8 @@ const MOST_COUNTED: usize = 2048;
 
 #[derive(Default)]
 pub struct Survey {
+    /// Since the dataplane started.
+    pub time: Duration,
     /// The cycles that each worker has spent on rounds that had work.
     pub workers: Vec<u64>,
     pub ports: Vec<Counters>,
@@ -85,6 +88,7 @@ impl Dataplane {
         for lanes in survey.tenants.values_mut() {
             lanes.sort_by_key(|lane| lane.index);
         }
+        survey.time = Duration::from_nanos(roster.clock.now());
         survey
     }
 }

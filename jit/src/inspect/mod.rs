@@ -38,7 +38,11 @@ pub(crate) fn name_loops(module: &Module<'_>) {
     let Some(BasicValueEnum::StructValue(table)) = table.and_then(|it| it.get_initializer()) else {
         return;
     };
-    for (function, event) in table.get_fields().zip(EVENTS) {
+    let mut events = EVENTS;
+    if module.get_function("weft_on_node0").is_some() {
+        events[EVENTS.len() - 1] = "chain";
+    }
+    for (function, event) in table.get_fields().zip(events) {
         if let BasicValueEnum::PointerValue(function) = function {
             function.set_name(&format!("{LOOP}{event}"));
         }

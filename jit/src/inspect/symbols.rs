@@ -73,12 +73,20 @@ fn read(code: &[u8], summary: &Summary, first_loop: u64) -> Option<Vec<Symbol>> 
 fn name(symbol: &str, summary: &Summary) -> String {
     let in_loop = || {
         let event = symbol.strip_prefix(LOOP)?;
+        if event == "chain" {
+            return Some(format!("chain_from_{}", summary.entries[summary.main]));
+        }
         let mut handlers = handlers(summary).into_iter();
-        Some(handlers.find(|&(index, _)| EVENTS[index] == event)?.1)
+        Some(
+            handlers
+                .find(|&(index, _)| EVENTS[index] == event)?
+                .1
+                .into(),
+        )
     };
     let apart = || {
         let index: usize = symbol.strip_prefix("entry")?.parse().ok()?;
-        summary.entries.get(index).map(String::as_str)
+        summary.entries.get(index).cloned()
     };
     match in_loop().or_else(apart) {
         Some(handler) => {

@@ -94,9 +94,9 @@ impl<'s> Interval<'s> {
         self.later.ports.iter().map(|port| {
             let mut earlier = self.earlier.iter().flat_map(|status| &status.ports);
             let old = earlier.find(|old| old.name == port.name);
-            let old = old.map(|old| (&old.counters, &old.programs[..]));
+            let old = old.map(|old| (&old.counters, &[][..]));
             let name = format!("port {}", port.name);
-            Activity::new(name, None, old, (&port.counters, &port.programs))
+            Activity::new(name, None, old, (&port.counters, &[]))
         })
     }
 
@@ -123,7 +123,8 @@ impl<'s> Interval<'s> {
     }
 
     fn title(&self) -> String {
-        let tenants = &self.later.tenants;
+        let tenants = self.later.tenants.iter();
+        let tenants: Vec<_> = tenants.filter(|it| it.state != "wire").collect();
         let running = tenants.iter().filter(|it| it.state == "running").count();
         format!(
             "weft {}, up {}, {running} of {} tenants running",
@@ -158,9 +159,10 @@ impl<'s> Interval<'s> {
             .filter_map(|direction| (*tenant)?.fullest_queue(direction))
             .max_by(|first, second| first.fill().total_cmp(&second.fill()));
         let state = tenant.map(|it| it.state.as_str());
-        let state = state.filter(|&state| state != "running");
+        let state = state.filter(|&state| !matches!(state, "running" | "wire"));
         let worst = counters.drops().max_by_key(|&(_, count)| count);
         let worst = worst.and_then(|(reason, count)| (count > 0).then_some(reason));
+        let worst = worst.or((counters.get("throttled") > 0).then_some("throttled"));
         let (received, sent) = (counters.get("received"), counters.get("sent"));
         let cycles = tenant.map(|_| counters.get("cycles"));
         let row = [
@@ -174,7 +176,7 @@ impl<'s> Interval<'s> {
             state.or(worst).unwrap_or_default().into(),
         ];
         let tone = match (state, worst) {
-            (Some("quarantined"), _) | (_, Some(_)) => Tone::Alarm,
+            (Some("quarantined" | "shut"), _) | (_, Some(_)) => Tone::Alarm,
             _ => Tone::Plain,
         };
         (row, tone)

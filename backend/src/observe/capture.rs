@@ -1,0 +1,179 @@
+//! Streams a capture to the client that asked for it.
+
+use std::io::{ErrorKind, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::poll::{PollFd, PollFlags, poll};
+use serde::{Deserialize, Serialize};
+use weft_dataplane::tap::{self, Record, Spot, Wish};
+use weft_observe::capture::{Filter, Frame, Writer};
+
+use super::chains;
+use crate::config;
+use crate::host::Host;
+
+/// Each has rings of its own, and its filter runs on the workers.
+const MOST: usize = 8;
+/// The bytes of frames that are taken from the rings at a time.
+const BATCH: usize = 256 << 10;
+/// Workers wake nobody, so empty rings are looked at again after this many milliseconds.
+const NAP: u16 = 2;
+/// How long a client may leave the end of its capture unread.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+static RUNNING: AtomicUsize = AtomicUsize::new(0);
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Request {
+    pub port: Option<String>,
+    pub tenant: Option<String>,
+    pub chain: Option<String>,
+    pub edge: Option<String>,
+    pub direction: Option<Direction>,
+    pub filter: Option<Filter>,
+    pub snap_length: Option<u16>,
+    pub count: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Direction {
+    In,
+    Out,
+}
+
+impl Request {
+    /// With its name.
+    fn spot(&self, host: &Host) -> Result<(Spot, String)> {
+        let name = match (&self.port, &self.tenant) {
+            (None, Some(name)) => name,
+            (Some(name), None) if self.edge.is_none() => {
+                let names = || host.config.ports.iter().map(|port| port.name.as_str());
+                let port = names().position(|other| other == name).with_context(|| {
+                    format!(
+                        "there is no port {name:?}: {}",
+                        config::suggest(name, names())
+                    )
+                })?;
+                return Ok((Spot::Port(port), format!("port {name}")));
+            }
+            _ => bail!("give a `port`, or a `tenant` with or without an `edge`"),
+        };
+        let tenant = host.tenant(name)?;
+        if let Some(edge) = &self.edge {
+            let (spot, chain) = chains::find_edge(&tenant, edge, self.chain.as_deref())?;
+            return Ok((spot, format!("{name} {chain} {}", edge.trim())));
+        }
+        let (kind, mac) = match tenant.config.wire {
+            Some(_) => ("wire", None),
+            None => ("tenant", tenant.config.mac_address()),
+        };
+        let id = tenant.index;
+        Ok((Spot::Lanes { id, mac }, format!("{kind} {name}")))
+    }
+}
+
+/// One of the [`MOST`] places.
+struct Ticket;
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        RUNNING.fetch_sub(1, SeqCst);
+    }
+}
+
+pub struct Capture {
+    pub name: String,
+    rings: tap::Capture,
+    writer: Writer,
+    /// How many more frames are wanted.
+    left: u64,
+    _ticket: Ticket,
+}
+
+impl Capture {
+    pub fn start(host: &Host, request: Request) -> Result<Self> {
+        let (others, _ticket) = (RUNNING.fetch_add(1, SeqCst), Ticket);
+        ensure!(others < MOST, "{MOST} captures are running: stop one");
+        let (spot, name) = request.spot(host)?;
+        let snap_length = request
+            .snap_length
+            .filter(|&most| most > 0)
+            .unwrap_or(u16::MAX);
+        let matcher = |it: Filter| Box::new(move |frame: &[u8]| it.matches(frame)) as tap::Filter;
+        let wish = Wish {
+            spot,
+            only_inbound: request.direction.map(|way| way == Direction::In),
+            filter: request.filter.map(matcher),
+            snap_length: snap_length.into(),
+        };
+        let rings = host
+            .dataplane
+            .capture(wish)
+            .context("the tenant has gone")?;
+        log::info!("capturing on {name}");
+        Ok(Self {
+            rings,
+            writer: Writer::new(&name, snap_length.into())?,
+            name,
+            left: request.count.unwrap_or(u64::MAX),
+            _ticket,
+        })
+    }
+
+    /// Returns false if the rings were empty.
+    fn fill(&mut self) -> bool {
+        self.rings.drain(BATCH, |record: Record<'_>| {
+            let frame = Frame {
+                time: record.time,
+                is_inbound: record.is_inbound,
+                length: record.length,
+                bytes: record.bytes,
+            };
+            self.left -= u64::from(self.left > 0 && self.writer.frame(&frame).is_ok());
+        })
+    }
+
+    /// Goes on until the client closes its side, or there is no more. A client that does not read
+    /// leaves the rings full, and the workers count what is lost.
+    pub fn stream(mut self, mut client: &UnixStream) -> Result<()> {
+        client.set_nonblocking(true)?;
+        while self.left > 0 && !self.rings.has_ended() {
+            let is_busy = self.writer.unsent().len() < BATCH && self.fill();
+            let unsent = self.writer.unsent();
+            match client.write(unsent) {
+                Ok(count) => _ = unsent.drain(..count),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error.into()),
+            }
+            let (events, timeout) = match (unsent.is_empty(), is_busy) {
+                (true, true) => (PollFlags::POLLIN, 0),
+                (true, false) => (PollFlags::POLLIN, NAP),
+                (false, _) => (PollFlags::POLLIN | PollFlags::POLLOUT, 100 * NAP),
+            };
+            let mut files = [PollFd::new(client.as_fd(), events)];
+            let _ = poll(&mut files, timeout);
+            if files[0]
+                .revents()
+                .is_some_and(|it| !(it - PollFlags::POLLOUT).is_empty())
+            {
+                break;
+            }
+        }
+        self.rings.stop();
+        client.set_nonblocking(false)?;
+        client.set_write_timeout(Some(PATIENCE))?;
+        while self.left > 0 && self.fill() {
+            client.write_all(&std::mem::take(self.writer.unsent()))?;
+        }
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.writer.end(now, self.rings.lost())?;
+        Ok(client.write_all(self.writer.unsent())?)
+    }
+}

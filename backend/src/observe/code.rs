@@ -1,0 +1,54 @@
+//! The code that runs, for `weft inspect` and `weft perf-map`.
+
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+use weft_admission::Proof;
+use weft_jit::inspect::{self, Symbol};
+use weft_jit::{Options, Tier};
+
+use crate::compiler::job::Job;
+use crate::host::Tenant;
+use crate::{lock, operator};
+
+#[derive(Serialize, Deserialize)]
+pub struct Symbols {
+    pub process: u32,
+    pub symbols: Vec<Symbol>,
+}
+
+pub fn symbols() -> Symbols {
+    Symbols {
+        process: std::process::id(),
+        symbols: inspect::symbols(),
+    }
+}
+
+/// What the client needs to compile a program again, so that the backend need not.
+pub fn job(tenant: &Tenant, wanted: Option<&str>) -> Result<Job> {
+    let programs = operator::programs(tenant, &lock(&tenant.guest));
+    let places = programs
+        .iter()
+        .map(|(owner, name, _)| operator::place(*owner, name));
+    let places: Vec<_> = places.collect();
+    let index = match (wanted, places.len()) {
+        (_, 0) => bail!("{} runs no program", tenant.config.name),
+        (None, count) => (count == 1).then_some(0),
+        (Some(wanted), _) => places.iter().position(|place| place == wanted),
+    };
+    let Some(built) = index.map(|index| &programs[index].2.built) else {
+        bail!("say which program, with --place {}", places.join(" or "))
+    };
+    let proof = match built.proof() {
+        Proof::Confined => Proof::Confined,
+        _ => Proof::Certified,
+    };
+    let options = Options {
+        tier: Tier::Optimised,
+        ..built.job.options
+    };
+    Ok(Job {
+        proof,
+        options,
+        ..built.job.clone()
+    })
+}

@@ -1,0 +1,110 @@
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use weft_testbed::{Backend, Stream, UdpTenant, binary, eventually, run};
+
+use crate::{assert_says, squeezed};
+
+/// A tmux server of the test's own, which ends with it.
+struct Terminal<'b>(&'b Backend);
+
+impl Terminal<'_> {
+    fn tmux(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new("tmux");
+        let socket = self.0.folder().join("tmux");
+        command
+            .args(["-f", "/dev/null", "-S"])
+            .arg(socket)
+            .args(arguments);
+        command
+    }
+
+    fn press(&self, key: &str) {
+        run(&mut self.tmux(&["send-keys", key]));
+    }
+
+    #[track_caller]
+    fn expect(&self, what: &str, holds: impl Fn(&str) -> bool) -> String {
+        let mut screen = String::new();
+        eventually(what, || {
+            screen = squeezed(&run(&mut self.tmux(&["capture-pane", "-p"])));
+            holds(&screen)
+        });
+        screen
+    }
+}
+
+impl Drop for Terminal<'_> {
+    fn drop(&mut self) {
+        let _ = self.tmux(&["kill-server"]).output();
+    }
+}
+
+/// The packets that a tenant receives each second, as they are shown.
+fn rate<'s>(screen: &'s str, tenant: &str) -> Option<&'s str> {
+    let mut rows = screen.lines();
+    rows.find_map(|row| {
+        row.strip_prefix(tenant)?
+            .strip_prefix(' ')?
+            .split(' ')
+            .nth(1)
+    })
+}
+
+#[test]
+fn top_follows_traffic_and_keys_in_a_terminal_and_leaves_it_as_it_was() {
+    let idle = |n| format!("[[tenant]]\nname = 'idle{n}'\naddresses = ['10.0.1.{n}/16']\n");
+    let idle: String = (10..40).map(idle).collect();
+    let backend = Backend::start(&(Backend::pair_config("", "") + &idle));
+    let _echo = backend.echo("b");
+    let stream = Stream::from_tenant(UdpTenant::new(backend.device("a"), 0), "10.0.0.2:7");
+    let terminal = Terminal(&backend);
+    let script = format!(
+        "echo before; was=$(stty -g); {} top --interval 0.2 --runtime-dir {}; \
+         echo ended $?; [ $(stty -g) = $was ] && echo restored; sleep 600",
+        binary("weft").display(),
+        backend.folder().display()
+    );
+    run(&mut terminal.tmux(&["new-session", "-d", "-x80", "-y20", "sh", "-c", &script]));
+    let screen = terminal.expect("b is busy", |it| rate(it, "b").is_some_and(|it| it != "0"));
+    let parts = [
+        "2 of 32 tenants running",
+        "guest/0 udp_send",
+        "idle10 0.0% 0 0 - - 0 detached",
+    ];
+    assert_says(screen, &parts);
+
+    terminal.press("h");
+    terminal.expect("handlers are hidden", |it| !it.contains("udp_send"));
+    terminal.press("End");
+    terminal.expect("it scrolls", |it| {
+        it.contains("idle39") && it.contains("TENANT CPU")
+    });
+    run(&mut terminal.tmux(&["resize-window", "-x5", "-y2"]));
+    terminal.expect("it shrinks", |it| it.starts_with("weft\nworke"));
+    run(&mut terminal.tmux(&["resize-window", "-x100", "-y50"]));
+    stream.finish();
+    terminal.expect("b is idle", |it| rate(it, "b") == Some("0"));
+
+    let process = nix::unistd::Pid::from_raw(backend.process.id() as i32);
+    nix::sys::signal::kill(process, Signal::SIGKILL).unwrap();
+    terminal.expect("the backend is missed", |it| {
+        it.contains("no backend answers")
+    });
+    terminal.press("q");
+    terminal.expect("it ends", |it| it.starts_with("before\nended 0\nrestored"));
+}
+
+#[test]
+fn top_prints_plain_text_into_a_pipe() {
+    let backend = Backend::pair("", "");
+    let text = backend.weft("top --interval 0.1 --count 2 --sort name");
+    assert_eq!(
+        squeezed(&text)
+            .matches("a 0.0% 0 0 - - 0 detached\nb ")
+            .count(),
+        2,
+        "{text}"
+    );
+    assert!(!text.contains('\x1b'));
+}

@@ -8,7 +8,7 @@ use weft_testbed::hog::Hog;
 use weft_testbed::{Backend, Wire, programs};
 
 use crate::forwarding::attach;
-use crate::measure::{Comparison, cores, interleave, median, pin};
+use crate::measure::{Comparison, cores, interleave, median, pin, quartiles};
 use crate::replay::signal;
 use crate::udp::{Pair, Placement};
 
@@ -109,6 +109,7 @@ pub fn shares() -> Result<Comparison, String> {
                 weft,
                 peer,
                 ratio: weft / peer,
+ spread: quartiles(rounds.iter().map(|shares| 100.0 * shares[number] / peer).collect()),
             });
         }
     }

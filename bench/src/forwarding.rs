@@ -1,19 +1,21 @@
 //! Packets per second through a port: against testpmd, and as chains, tenants and workers grow.
 
-use std::process::Command;
+
 
 use nix::sys::signal::Signal;
 use weft_guest_driver::{Device, Options, Source};
-use weft_testbed::{Backend, Process, frames, programs};
+use weft_testbed::{Backend, frames, programs};
 
 use crate::measure::{Comparison, best, cores, interleave, pin};
 use crate::replay::{Forwarder, NULL_PORT, looping_port, rate, signal};
 
+use crate::testpmd::Testpmd;
+
 const ROUNDS: usize = 15;
-const MACSWAP: &str = "{ name = 'f0', stock = 'macswap' }";
+pub const MACSWAP: &str = "{ name = 'f0', stock = 'macswap' }";
 
 /// A wire from the null port back to it, through these functions, which are named `f0` and so on.
-fn wire(workers: usize, functions: &[String]) -> Forwarder {
+pub fn wire(workers: usize, functions: &[String]) -> Forwarder {
     let names: Vec<_> = (0..functions.len())
         .map(|number| format!("f{number}"))
         .collect();
@@ -27,60 +29,22 @@ fn wire(workers: usize, functions: &[String]) -> Forwarder {
     Forwarder::new(backend)
 }
 
-struct Testpmd(Process);
-
-impl Testpmd {
-    fn start(mode: &str, burst: usize) -> Self {
-        let [worker, main] = cores();
-        let mut command = Command::new("stdbuf");
-        let line = format!(
-            "-oL dpdk-testpmd --lcores 0@{main},1@{worker} --no-pci --no-huge -m 256 --no-shconf --no-telemetry \
-             --vdev net_null0 -- --interactive --auto-start --no-mlockall --no-flush-rx --port-topology=loop \
-             --total-num-mbufs=8192 --mbcache=512 --forward-mode={mode} --burst={burst}"
-        );
-        command.args(line.split(' '));
-        let mut testpmd = Self(Process::spawn(command));
-        testpmd.sent();
-        signal(testpmd.0.id(), Signal::SIGSTOP);
-        testpmd
-    }
-
-    fn sent(&mut self) -> u64 {
-        self.0.type_line("show port stats 0");
-        let line = self.0.expect("TX-packets:");
-        let count = line
-            .split_whitespace()
-            .skip_while(|word| *word != "TX-packets:")
-            .nth(1);
-        count
-            .and_then(|count| count.parse().ok())
-            .expect("testpmd counts")
-    }
-
-    fn rate(&mut self) -> f64 {
-        rate(self.0.id(), || self.sent())
-    }
-}
-
 fn against_testpmd(mode: &str, functions: &[String]) -> Result<Comparison, String> {
-    if Command::new("dpdk-testpmd").arg("--help").output().is_err() {
-        return Err("there is no dpdk-testpmd: install dpdk-dev".into());
-    }
+    Testpmd::check()?;
     let (weft, bursts) = (wire(1, functions), [32, 64, 128, 256]);
-    let mut peers = bursts.map(|burst| Testpmd::start(mode, burst));
+    let mut peers = bursts.map(|burst| {
+        let options = format!("--auto-start --port-topology=loop --forward-mode={mode} --burst={burst}");
+        let testpmd = Testpmd::start(cores(), "--vdev net_null0", &options);
+        signal(testpmd.id(), Signal::SIGSTOP);
+        testpmd
+    });
     pin(&cores()[1..]);
-    let place = |burst| bursts.iter().position(|&other| other == burst).unwrap_or(0);
-    let burst = best(
-        "testpmd",
-        &bursts,
-        |rate| rate,
-        |burst| peers[place(burst)].rate(),
-    );
-    Ok(interleave(
-        ROUNDS,
-        || weft.rate(),
-        || peers[place(burst)].rate(),
-    ))
+    let mut peer = |burst| {
+        let testpmd = &mut peers[bursts.iter().position(|&other| other == burst).unwrap_or(0)];
+        rate(testpmd.id(), || testpmd.sent())
+    };
+    let burst = best("testpmd", &bursts, |rate| rate, &mut peer);
+    Ok(interleave(ROUNDS, || weft.rate(), || peer(burst)))
 }
 
 pub fn macswap() -> Result<Comparison, String> {
@@ -127,8 +91,7 @@ impl Crowd {
             let [.., high, low] = (number % count + 1).to_be_bytes();
             frames::udp(
                 [2, 0, 0, 0, high, low],
-                [[10, 0, 255, 255], [10, 0, high, low]],
-                &vec![0; payload],
+                [[10, 0, 255, 255], [10, 0, high, low]], [1000, 7], &vec![0; payload],
             )
         };
         let each = |number: usize| {

@@ -1,7 +1,15 @@
 //! `make bench`: Weft against its peers, in one run. `docs/performance.md` gives the methods.
 
 mod builds;
+mod charts;
 mod fairness;
+mod floors;
+mod load;
+mod ovs;
+mod report;
+mod scaling;
+mod testpmd;
+mod vm;
 mod forwarding;
 mod linux_tcp;
 mod linux_udp;
@@ -17,28 +25,13 @@ mod xdp;
 
 use std::process::ExitCode;
 
-use serde_json::{Value, json};
+
 
 use crate::measure::Comparison;
+use crate::report::{Benchmark, Report, Study, Target};
 
 #[global_allocator]
 static ALLOCATOR: weft_admission::Meter = weft_admission::Meter;
-
-enum Target {
-    AtLeast(f64),
-    AtMost(f64),
-    /// A limit on Weft's own figure, and not on the ratio.
-    Within(f64),
-    None,
-}
-
-struct Benchmark {
-    name: &'static str,
-    unit: &'static str,
-    target: Target,
-    /// The error says why it cannot run here.
-    run: fn() -> Result<Comparison, String>,
-}
 
 const fn benchmark(
     name: &'static str,
@@ -62,8 +55,8 @@ const BENCHMARKS: &[Benchmark] = &[
         udp::throughput,
     ),
     benchmark("rtt_vs_linux", "ns", Target::AtMost(0.25), udp::latency),
-    benchmark(
-        "tcp_rr_vs_linux",
+    benchmark("rtt_vs_floor", "ns", Target::None, floors::round_trip),
+benchmark("tcp_rr_vs_linux",
         "round trips per CPU-second",
         Target::AtLeast(10.0),
         tcp::round_trips,
@@ -75,8 +68,8 @@ const BENCHMARKS: &[Benchmark] = &[
         Target::AtLeast(1.0),
         tcp::bulk,
     ),
-    benchmark(
-        "tcp_loss_vs_linux",
+    benchmark("tcp_bulk_vs_floor", "bytes per CPU-second", Target::None, floors::bulk),
+benchmark("tcp_loss_vs_linux",
         "bytes per second",
         Target::AtLeast(0.9),
         tcp::loss,
@@ -93,7 +86,8 @@ const BENCHMARKS: &[Benchmark] = &[
         Target::AtLeast(1.5),
         servers::nginx,
     ),
-    benchmark("rpc_p99_vs_tcp", "ns", Target::None, rpc::compare),
+    benchmark("vm_vs_virtio_net", "GETs per second", Target::None, vm::compare),
+benchmark("rpc_p99_vs_tcp", "ns", Target::None, rpc::compare),
     benchmark(
         "joint_vs_separate",
         "packets per second",
@@ -130,8 +124,8 @@ const BENCHMARKS: &[Benchmark] = &[
         Target::AtLeast(0.9),
         forwarding::macswap,
     ),
-    benchmark(
-        "forward_vs_floor",
+    benchmark("switch_vs_ovs", "packets per second", Target::AtLeast(1.5), ovs::compare),
+benchmark("forward_vs_floor",
         "packets per second",
         Target::None,
         forwarding::floor,
@@ -193,50 +187,33 @@ const BENCHMARKS: &[Benchmark] = &[
     ),
 ];
 
-fn run(benchmark: &Benchmark) -> Option<Value> {
-    println!("{}", benchmark.name);
-    let outcome = std::thread::spawn(benchmark.run)
-        .join()
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-    let Comparison { weft, peer, ratio } = outcome
-        .inspect_err(|reason| println!("  SKIPPED: {reason}"))
-        .ok()?;
-    let verdict = |is_met| if is_met { "met" } else { "MISSED" };
-    let target = match benchmark.target {
-        Target::AtLeast(least) => format!(" (at least {least}: {})", verdict(ratio >= least)),
-        Target::AtMost(most) => format!(" (at most {most}: {})", verdict(ratio <= most)),
-        Target::Within(most) => format!(" (Weft at most {most}: {})", verdict(weft <= most)),
-        Target::None => String::new(),
-    };
-    println!(
-        "  Weft {weft:.0}, peer {peer:.0} {}; ratio {ratio:.3}{target}",
-        benchmark.unit
-    );
-    let Benchmark { name, unit, .. } = benchmark;
-    Some(json!({ "name": name, "weft": weft, "peer": peer, "unit": unit, "ratio": ratio }))
-}
+/// Each gives a chart, and no single ratio.
+const STUDIES: &[Study] = &[
+    ("latency_by_load", load::curves),
+    ("cost_by_tenants", scaling::tenants),
+    ("cost_by_packet", scaling::packets),
+    ("cost_by_program", scaling::programs),
+];
 
 fn main() -> ExitCode {
-    let only = std::env::args().nth(1);
-    if only.as_deref() == Some("serve") {
+    let only: Vec<_> = std::env::args().skip(1).collect();
+    if only.first().is_some_and(|first| first == "serve") {
         return builds::serve();
     }
-    let chosen: Vec<_> = BENCHMARKS
-        .iter()
-        .filter(|benchmark| only.as_ref().is_none_or(|only| only == benchmark.name))
-        .collect();
-    if chosen.is_empty() {
-        eprintln!(
-            "there is no such benchmark: choose from {:?}",
-            Vec::from_iter(BENCHMARKS.iter().map(|benchmark| benchmark.name))
-        );
+    let names = BENCHMARKS.iter().map(|benchmark| benchmark.name);
+    let names: Vec<_> = names.chain(STUDIES.iter().map(|study| study.0)).collect();
+    if let Some(unknown) = only.iter().find(|name| !names.contains(&name.as_str())) {
+        eprintln!("there is no benchmark {unknown:?}: choose from {names:?}");
         return ExitCode::from(2);
     }
     measure::cores();
-    let results: Value = chosen.into_iter().filter_map(run).collect();
-    let folder = weft_testbed::source("target/bench");
-    std::fs::create_dir_all(&folder)
-        .and_then(|()| std::fs::write(folder.join("results.json"), format!("{results:#}\n")))
-        .expect("the results are written");
-    ExitCode::SUCCESS
+    let is_chosen = |name: &str| only.is_empty() || only.iter().any(|only| only == name);
+    let mut report = Report::new(weft_testbed::source("target/bench"));
+    for benchmark in BENCHMARKS.iter().filter(|benchmark| is_chosen(benchmark.name)) {
+        report.compare(benchmark);
+    }
+    for study in STUDIES.iter().filter(|study| is_chosen(study.0)) {
+        report.study(study);
+    }
+    report.finish()
 }

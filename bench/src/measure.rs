@@ -11,6 +11,8 @@ pub struct Comparison {
     pub weft: f64,
     pub peer: f64,
     pub ratio: f64,
+ /// The ratios between which the middle half of the runs lie.
+ pub spread: [f64; 2],
 }
 
 /// The two cores that everything runs on. On a machine with one, they are the same.
@@ -73,6 +75,12 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
+pub fn quartiles(mut values: Vec<f64>) -> [f64; 2] {
+    values.sort_by(f64::total_cmp);
+    let outer = values.len() / 4;
+    [values[outer], values[values.len() - 1 - outer]]
+}
+
 /// Runs the two in turn, each going first half of the time. The ratio is the median of the pairs'.
 pub fn interleave(
     rounds: usize,
@@ -92,6 +100,7 @@ pub fn interleave(
         weft: of(|pair| pair.0),
         peer: of(|pair| pair.1),
         ratio: of(|pair| pair.0 / pair.1),
+ spread: quartiles(pairs.iter().map(|pair| pair.0 / pair.1).collect()),
     }
 }
 

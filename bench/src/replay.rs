@@ -44,8 +44,7 @@ impl Forwarder {
     }
 }
 
-/// The config of a port that repeats these frames for ever, and discards what it is given.
-pub fn looping_port(frames: impl Iterator<Item = Vec<u8>>, file: &Path) -> String {
+pub fn write_capture(frames: impl Iterator<Item = Vec<u8>>, file: &Path) {
     // The magic number, version 2.4, two unused words, the longest frame, and Ethernet.
     let mut bytes = [0xa1b2_c3d4_u32, 0x0004_0002, 0, 0, 65535, 1]
         .map(u32::to_le_bytes)
@@ -56,6 +55,11 @@ pub fn looping_port(frames: impl Iterator<Item = Vec<u8>>, file: &Path) -> Strin
         bytes.extend(frame);
     }
     std::fs::write(file, bytes).expect("the capture is written");
+}
+
+/// The config of a port that repeats these frames for ever, and discards what it is given.
+pub fn looping_port(frames: impl Iterator<Item = Vec<u8>>, file: &Path) -> String {
+    write_capture(frames, file);
     format!(
         "[[port]]\nname = 'p'\ndpdk = 'net_pcap0,rx_pcap={},infinite_rx=1'\n",
         file.display()

@@ -121,7 +121,7 @@ impl Pair {
     }
 
     /// Fills the first connection's send buffer, and reads what has arrived.
-    fn stream(&mut self) -> u64 {
+    pub fn stream(&mut self) -> u64 {
         let ((near, far), mut total, mut has_sent) = (self.connections[0], 0, false);
         while self.client.tcp.send(near, black_box(&self.bytes)).is_ok() {
             has_sent = true;

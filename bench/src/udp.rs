@@ -59,7 +59,7 @@ impl Pair {
         }
     }
 
-    fn start(placement: Placement) -> Self {
+    pub fn start(placement: Placement) -> Self {
         Self::new(Backend::start(&placement.config("")), placement)
     }
 
@@ -158,7 +158,7 @@ pub fn throughput() -> Result<Comparison, String> {
 }
 
 /// The median, less what reading the clock takes.
-fn median_nanoseconds(mut work: impl FnMut()) -> f64 {
+pub fn median_nanoseconds(mut work: impl FnMut()) -> f64 {
     let time = |work: &mut dyn FnMut()| {
         let sample = |_| {
             let started = Instant::now();
@@ -200,4 +200,28 @@ pub fn latency() -> Result<Comparison, String> {
     };
     let theirs = best("Linux", &[OneThread, TwoCores], |time| -time, linux_latency);
     Ok(interleave(9, weft, || linux_latency(theirs)))
+}
+
+/// Nanoseconds of CPU for each datagram sent and read, on a port with jumbo frames.
+pub fn cost_by_size(sizes: &[usize]) -> Vec<(usize, f64)> {
+    const BURST: usize = 16;
+    let top = format!("cores = [{}]\nspin_us = 0\n[[port]]\nname = 'p'\ndpdk = 'net_ring0'\nmtu = 9000", cores()[0]);
+    let backend = Backend::start(&Backend::pair_config(&top, "port = 'p'"));
+    let Pair { client, server, to, .. } = &mut Pair::new(backend, Placement::OneCore);
+    pin(&cores()[..1]);
+    let cost = |&size: &usize| {
+        let mut payload = vec![1; size];
+        let burst = || {
+            (0..BURST).for_each(|_| client.sender.send(1, *to, &payload).expect("there is room"));
+            client.sender.flush();
+            let mut count = 0;
+            while count < BURST {
+                assert!(server.udp.wait(&server.receiver, PATIENCE).expect("the device works"));
+                count += server.receiver.receive(BURST, |datagram| _ = datagram.payload().read_bytes(0, &mut payload));
+            }
+            BURST as u64
+        };
+        (size, 1e9 / per_cpu_second(|| repeat_for(RUN, burst)))
+    };
+    sizes.iter().map(cost).collect()
 }

@@ -3,14 +3,13 @@
 use etherparse::{PacketBuilder, VlanId};
 
 /// A UDP datagram over IPv4, from the first address to the second.
-pub fn udp(mac: [u8; 6], [from, to]: [[u8; 4]; 2], payload: &[u8]) -> Vec<u8> {
+pub fn udp(mac: [u8; 6], [from, to]: [[u8; 4]; 2], ports: [u16; 2], payload: &[u8]) -> Vec<u8> {
     let (mut frame, ethernet) = (
         Vec::new(),
         PacketBuilder::ethernet2([2, 0, 0, 0, 0xff, 0xff], mac),
     );
     let written = ethernet
-        .ipv4(from, to, 64)
-        .udp(1000, 7)
+        .ipv4(from, to, 64).udp(ports[0], ports[1])
         .write(&mut frame, payload);
     written.map(|()| frame).expect("the frame is built")
 }

@@ -1,0 +1,70 @@
+//! What the machine itself allows, beside the figures that it limits.
+
+use std::hint::black_box;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use crate::measure::{Comparison, cores, interleave, per_cpu_second, pin, repeat_for};
+use crate::udp::{self, Placement, median_nanoseconds};
+
+const SLOTS: usize = 256;
+
+/// A queue's entry, which is its own ready flag and shares its cache lines with nothing.
+#[repr(align(128))]
+#[derive(Default)]
+struct Slot(AtomicU64);
+
+/// There and back twice, as a datagram goes through the worker to the server and returns.
+fn bare_round_trip() -> f64 {
+    let [there, back]: [Vec<Slot>; 2] = [(); 2].map(|()| (0..SLOTS).map(|_| Slot::default()).collect());
+    let stop = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            pin(&cores()[1..]);
+            let mut number = 1;
+            while !stop.load(Relaxed) {
+                if there[number as usize % SLOTS].0.load(Acquire) == number {
+                    back[number as usize % SLOTS].0.store(number, Release);
+                    number += 1;
+                }
+            }
+        });
+        pin(&cores()[..1]);
+        let mut number = 0;
+        let time = median_nanoseconds(|| {
+            for _ in 0..2 {
+                number += 1;
+                there[number as usize % SLOTS].0.store(number, Release);
+                while back[number as usize % SLOTS].0.load(Acquire) != number {}
+            }
+        });
+        stop.store(true, Relaxed);
+        time
+    })
+}
+
+pub fn round_trip() -> Result<Comparison, String> {
+    if cores()[0] == cores()[1] {
+        return Err("spinning takes two cores".into());
+    }
+    let mut pair = udp::Pair::start(Placement::TwoCores);
+    let weft = || {
+        pin(&cores()[..1]);
+        median_nanoseconds(|| _ = pair.round_trips(1))
+    };
+    Ok(interleave(9, weft, bare_round_trip))
+}
+
+/// One copy of each byte, into a buffer as large as a stream's.
+pub fn bulk() -> Result<Comparison, String> {
+    const RUN: Duration = Duration::from_millis(500);
+    let mut pair = crate::tcp::Pair::start(Placement::OneCore, 1);
+    pin(&cores()[..1]);
+    let (piece, mut buffer) = (vec![1_u8; 128 << 10], vec![0_u8; 512 << 10]);
+    let mut copy = || {
+        buffer.chunks_mut(piece.len()).for_each(|place| place.copy_from_slice(black_box(&piece)));
+        black_box(&mut buffer).len() as u64
+    };
+    Ok(interleave(5, || per_cpu_second(|| repeat_for(RUN, || pair.stream())), || per_cpu_second(|| repeat_for(RUN, &mut copy))))
+}

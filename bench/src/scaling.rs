@@ -1,0 +1,69 @@
+//! How cost grows with tenants, packets and programs, far beyond their usual sizes.
+
+use std::time::Instant;
+
+use weft_admission::Policy;
+use weft_jit::{Options, Tier};
+use weft_testbed::programs;
+
+use crate::charts::Curves;
+use crate::forwarding::Crowd;
+use crate::measure::{cores, median, pin};
+
+const NANOSECONDS: &str = "Nanoseconds a packet";
+
+fn crowd_cost(tenants: usize, payload: usize) -> f64 {
+    pin(&cores());
+    let crowd = Crowd::start(tenants, payload);
+    pin(&cores()[1..]);
+    1e9 / median((0..5).map(|_| crowd.forwarder.rate()).collect())
+}
+
+pub fn tenants() -> Result<Curves, String> {
+    let mut curves = Curves::new("Tenants, interleaved", NANOSECONDS);
+    for count in [1, 4, 16, 64, 256, 1024] {
+        curves.add("Weft", count as f64, crowd_cost(count, 18));
+    }
+    Ok(curves)
+}
+
+pub fn packets() -> Result<Curves, String> {
+    const HEADERS: usize = 42;
+    let mut curves = Curves::new("Bytes in a frame", NANOSECONDS);
+    for size in [60, 256, 1514] {
+        curves.add("Port, chain, port", size as f64, crowd_cost(1, size - HEADERS));
+    }
+    for (size, cost) in crate::udp::cost_by_size(&[64, 256, 1400, 8900]) {
+        curves.add("UDP, guest to guest", (size + HEADERS) as f64, cost);
+    }
+    Ok(curves)
+}
+
+/// Stretches of arithmetic, each behind a branch on the packet.
+fn program(stretches: usize) -> Vec<u8> {
+    let stretch = |number: usize| {
+        format!("if (bytes[{}] > {}) sum = sum * {} + bytes[{}];\n", number % 60, number % 250, 2 * number + 3, number * 7 % 60)
+    };
+    let text = format!(
+        "#include \"xdp.h\"\nSEC(\"xdp\") int grow(struct xdp_md *ctx) {{ volatile __u8 *bytes = DATA(ctx); __u64 sum = 1;
+        if ((void *)(bytes + 60) > END(ctx)) return XDP_DROP;\n{}return sum & 1 ? XDP_PASS : XDP_DROP; }}",
+        String::from_iter((0..stretches).map(stretch))
+    );
+    programs::compile_text(&text, "").bytes
+}
+
+pub fn programs() -> Result<Curves, String> {
+    let mut curves = Curves::new("Instructions", "Milliseconds");
+    for stretches in [20, 60, 200, 600, 2000] {
+        let (object, started) = (program(stretches), Instant::now());
+        let program = weft_admission::admit(&object, &Policy::default()).map_err(|refusal| refusal.to_string())?;
+        let size = program.summary().instructions.into();
+        curves.add("Admission", size, 1e3 * started.elapsed().as_secs_f64());
+        for (name, tier) in [("Quick tier", Tier::Quick), ("Optimised", Tier::Optimised)] {
+            let started = Instant::now();
+            weft_jit::compile(&program, Options { tier, ..Options::default() }).expect("it compiles");
+            curves.add(name, size, 1e3 * started.elapsed().as_secs_f64());
+        }
+    }
+    Ok(curves)
+}

@@ -1,0 +1,45 @@
+//! `dpdk-testpmd`, at its prompt.
+
+use std::process::Command;
+
+use weft_testbed::Process;
+
+pub struct Testpmd(Process);
+
+impl Testpmd {
+    pub fn check() -> Result<(), String> {
+        let found = Command::new("dpdk-testpmd").arg("--help").output();
+        found.map(drop).map_err(|_| "there is no dpdk-testpmd: install dpdk-dev".into())
+    }
+
+    /// It forwards on the first core, and reads its orders on the second.
+    pub fn start([worker, main]: [usize; 2], devices: &str, options: &str) -> Self {
+        let line = format!(
+            "-oL dpdk-testpmd --lcores 0@{main},1@{worker} --no-pci --no-huge -m 256 --no-shconf \
+             --no-telemetry {devices} -- --interactive --no-mlockall --no-flush-rx \
+             --total-num-mbufs=16384 --mbcache=512 {options}"
+        );
+        let mut command = Command::new("stdbuf");
+        command.args(line.split_whitespace());
+        let mut testpmd = Self(Process::spawn(command));
+        testpmd.sent();
+        testpmd
+    }
+
+    pub fn id(&self) -> u32 {
+        self.0.id()
+    }
+
+    pub fn order(&mut self, line: &str) {
+        self.0.type_line(line);
+    }
+
+    /// How many packets its first port has sent.
+    pub fn sent(&mut self) -> u64 {
+        self.order("show port stats 0");
+        self.0.expect("NIC statistics");
+        let line = self.0.expect("TX-packets:");
+        let count = line.split_whitespace().nth(1).and_then(|count| count.parse().ok());
+        count.expect("testpmd counts")
+    }
+}

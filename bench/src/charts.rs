@@ -10,7 +10,12 @@ type Drawn = Result<(), Box<dyn std::error::Error>>;
 
 const FONT: (&str, u32) = ("sans-serif", 15);
 /// Told apart by most who see colours differently.
-const COLOURS: [RGBColor; 4] = [RGBColor(0, 114, 178), RGBColor(86, 180, 233), RGBColor(213, 94, 0), RGBColor(230, 159, 0)];
+const COLOURS: [RGBColor; 4] = [
+    RGBColor(0, 114, 178),
+    RGBColor(86, 180, 233),
+    RGBColor(213, 94, 0),
+    RGBColor(230, 159, 0),
+];
 
 /// Lines on two logarithmic axes.
 pub struct Curves {
@@ -32,13 +37,19 @@ fn span(values: impl Iterator<Item = f64> + Clone) -> Range<f64> {
 }
 
 fn label(value: &f64) -> String {
-    let (scale, letter) = [(1e6, "M"), (1e3, "k")].into_iter().find(|unit| *value >= unit.0).unwrap_or((1.0, ""));
+    let (scale, letter) = [(1e6, "M"), (1e3, "k")]
+        .into_iter()
+        .find(|unit| *value >= unit.0)
+        .unwrap_or((1.0, ""));
     format!("{}{letter}", (value / scale * 1000.0).round() / 1000.0)
 }
 
 impl Curves {
     pub fn new(across: &'static str, up: &'static str) -> Self {
-        Self { axes: [across, up], lines: Vec::new() }
+        Self {
+            axes: [across, up],
+            lines: Vec::new(),
+        }
     }
 
     pub fn add(&mut self, line: &str, x: f64, y: f64) {
@@ -54,19 +65,42 @@ impl Curves {
     }
 
     pub fn draw(&self, file: &Path) -> Drawn {
-        let (area, points) = (SVGBackend::new(file, (640, 340)).into_drawing_area(), self.lines.iter().flat_map(|line| &line.1));
-        let (across, up) = (span(points.clone().map(|point| point.0)), span(points.map(|point| point.1)));
+        let (area, points) = (
+            SVGBackend::new(file, (640, 340)).into_drawing_area(),
+            self.lines.iter().flat_map(|line| &line.1),
+        );
+        let (across, up) = (
+            span(points.clone().map(|point| point.0)),
+            span(points.map(|point| point.1)),
+        );
         area.fill(&WHITE)?;
-        let mut chart = ChartBuilder::on(&area).margin(12).x_label_area_size(44).y_label_area_size(60)
+        let mut chart = ChartBuilder::on(&area)
+            .margin(12)
+            .x_label_area_size(44)
+            .y_label_area_size(60)
             .build_cartesian_2d(across.log_scale(), up.log_scale())?;
-        chart.configure_mesh().max_light_lines(0).bold_line_style(BLACK.mix(0.1)).label_style(FONT)
-            .x_desc(self.axes[0]).y_desc(self.axes[1]).x_label_formatter(&label).y_label_formatter(&label).draw()?;
+        chart
+            .configure_mesh()
+            .max_light_lines(0)
+            .bold_line_style(BLACK.mix(0.1))
+            .label_style(FONT)
+            .x_desc(self.axes[0])
+            .y_desc(self.axes[1])
+            .x_label_formatter(&label)
+            .y_label_formatter(&label)
+            .draw()?;
         for ((name, points), colour) in self.lines.iter().zip(COLOURS) {
-            let line = LineSeries::new(points.iter().copied(), colour.filled().stroke_width(2)).point_size(3);
+            let line = LineSeries::new(points.iter().copied(), colour.filled().stroke_width(2))
+                .point_size(3);
             let key = move |(x, y)| PathElement::new([(x, y), (x + 18, y)], colour.stroke_width(2));
             chart.draw_series(line)?.label(name).legend(key);
         }
-        chart.configure_series_labels().position(SeriesLabelPosition::UpperLeft).label_font(FONT).background_style(WHITE.mix(0.8)).draw()?;
+        chart
+            .configure_series_labels()
+            .position(SeriesLabelPosition::UpperLeft)
+            .label_font(FONT)
+            .background_style(WHITE.mix(0.8))
+            .draw()?;
         Ok(area.present()?)
     }
 }
@@ -76,17 +110,38 @@ pub fn draw_ratios(marks: &[Mark], file: &Path) -> Drawn {
     let area = SVGBackend::new(file, (640, 70 + 20 * rows as u32)).into_drawing_area();
     area.fill(&WHITE)?;
     let across = span(marks.iter().flat_map(|mark| mark.spread).chain([1.0]));
-    let mut chart = ChartBuilder::on(&area).margin(12).x_label_area_size(44).y_label_area_size(190)
+    let mut chart = ChartBuilder::on(&area)
+        .margin(12)
+        .x_label_area_size(44)
+        .y_label_area_size(190)
         .build_cartesian_2d(across.log_scale(), -1..rows)?;
-    let name = |row: &i32| marks.get((rows - 1 - row) as usize).map_or("", |mark| mark.name).into();
-    chart.configure_mesh().max_light_lines(0).bold_line_style(BLACK.mix(0.1)).label_style(FONT)
-        .x_desc("Weft over its peer. Line: middle half of runs. Cross: target").x_label_formatter(&label)
-        .y_labels(marks.len() + 2).y_label_formatter(&name).draw()?;
+    let name = |row: &i32| {
+        marks
+            .get((rows - 1 - row) as usize)
+            .map_or("", |mark| mark.name)
+            .into()
+    };
+    chart
+        .configure_mesh()
+        .max_light_lines(0)
+        .bold_line_style(BLACK.mix(0.1))
+        .label_style(FONT)
+        .x_desc("Weft over its peer. Line: middle half of runs. Cross: target")
+        .x_label_formatter(&label)
+        .y_labels(marks.len() + 2)
+        .y_label_formatter(&name)
+        .draw()?;
     for (mark, row) in marks.iter().zip((0..rows).rev()) {
         let colour = COLOURS[if mark.is_missed { 2 } else { 0 }];
-        chart.draw_series([PathElement::new(mark.spread.map(|ratio| (ratio, row)), colour.stroke_width(2))])?;
+        chart.draw_series([PathElement::new(
+            mark.spread.map(|ratio| (ratio, row)),
+            colour.stroke_width(2),
+        )])?;
         chart.draw_series([Circle::new((mark.ratio, row), 4, colour.filled())])?;
-        chart.draw_series(mark.target.map(|target| Cross::new((target, row), 4, BLACK)))?;
+        chart.draw_series(
+            mark.target
+                .map(|target| Cross::new((target, row), 4, BLACK)),
+        )?;
     }
     Ok(area.present()?)
 }

@@ -109,7 +109,12 @@ pub fn shares() -> Result<Comparison, String> {
                 weft,
                 peer,
                 ratio: weft / peer,
- spread: quartiles(rounds.iter().map(|shares| 100.0 * shares[number] / peer).collect()),
+                spread: quartiles(
+                    rounds
+                        .iter()
+                        .map(|shares| 100.0 * shares[number] / peer)
+                        .collect(),
+                ),
             });
         }
     }

@@ -17,7 +17,8 @@ struct Slot(AtomicU64);
 
 /// There and back twice, as a datagram goes through the worker to the server and returns.
 fn bare_round_trip() -> f64 {
-    let [there, back]: [Vec<Slot>; 2] = [(); 2].map(|()| (0..SLOTS).map(|_| Slot::default()).collect());
+    let [there, back]: [Vec<Slot>; 2] =
+        [(); 2].map(|()| (0..SLOTS).map(|_| Slot::default()).collect());
     let stop = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -63,8 +64,14 @@ pub fn bulk() -> Result<Comparison, String> {
     pin(&cores()[..1]);
     let (piece, mut buffer) = (vec![1_u8; 128 << 10], vec![0_u8; 512 << 10]);
     let mut copy = || {
-        buffer.chunks_mut(piece.len()).for_each(|place| place.copy_from_slice(black_box(&piece)));
+        buffer
+            .chunks_mut(piece.len())
+            .for_each(|place| place.copy_from_slice(black_box(&piece)));
         black_box(&mut buffer).len() as u64
     };
-    Ok(interleave(5, || per_cpu_second(|| repeat_for(RUN, || pair.stream())), || per_cpu_second(|| repeat_for(RUN, &mut copy))))
+    Ok(interleave(
+        5,
+        || per_cpu_second(|| repeat_for(RUN, || pair.stream())),
+        || per_cpu_second(|| repeat_for(RUN, &mut copy)),
+    ))
 }

@@ -1,7 +1,5 @@
 //! Packets per second through a port: against testpmd, and as chains, tenants and workers grow.
 
-
-
 use nix::sys::signal::Signal;
 use weft_guest_driver::{Device, Options, Source};
 use weft_testbed::{Backend, frames, programs};
@@ -33,7 +31,8 @@ fn against_testpmd(mode: &str, functions: &[String]) -> Result<Comparison, Strin
     Testpmd::check()?;
     let (weft, bursts) = (wire(1, functions), [32, 64, 128, 256]);
     let mut peers = bursts.map(|burst| {
-        let options = format!("--auto-start --port-topology=loop --forward-mode={mode} --burst={burst}");
+        let options =
+            format!("--auto-start --port-topology=loop --forward-mode={mode} --burst={burst}");
         let testpmd = Testpmd::start(cores(), "--vdev net_null0", &options);
         signal(testpmd.id(), Signal::SIGSTOP);
         testpmd
@@ -91,7 +90,9 @@ impl Crowd {
             let [.., high, low] = (number % count + 1).to_be_bytes();
             frames::udp(
                 [2, 0, 0, 0, high, low],
-                [[10, 0, 255, 255], [10, 0, high, low]], [1000, 7], &vec![0; payload],
+                [[10, 0, 255, 255], [10, 0, high, low]],
+                [1000, 7],
+                &vec![0; payload],
             )
         };
         let each = |number: usize| {

@@ -24,7 +24,11 @@ fn latencies(rate: f64, mut exchange: impl FnMut(usize) -> usize) -> [f64; 2] {
         let more = due.min(times.len() + MOST_IN_FLIGHT) - sent;
         sent += more;
         let (answers, now) = (exchange(more), started.elapsed().as_secs_f64());
-        times.extend((times.len()..).take(answers).map(|number| 1e6 * (now - number as f64 / rate)));
+        times.extend(
+            (times.len()..)
+                .take(answers)
+                .map(|number| 1e6 * (now - number as f64 / rate)),
+        );
     }
     times.sort_by(f64::total_cmp);
     [times[total / 2], times[total * 99 / 100]]
@@ -35,11 +39,19 @@ fn weft(pair: &mut Pair, rate: f64) -> [f64; 2] {
     pin(&cores()[..1]);
     latencies(rate, |more| {
         if more > 0 {
-            (0..more).for_each(|_| client.sender.send(1, to, &[1; SIZE]).expect("there is room"));
+            (0..more).for_each(|_| {
+                client
+                    .sender
+                    .send(1, to, &[1; SIZE])
+                    .expect("there is room")
+            });
             client.sender.flush();
         }
         let reply = |datagram: weft_protos::udp::Datagram<'_>| {
-            server.sender.reply(&datagram, datagram.payload()).expect("there is room")
+            server
+                .sender
+                .reply(&datagram, datagram.payload())
+                .expect("there is room")
         };
         if server.receiver.receive(MOST_IN_FLIGHT, reply) > 0 {
             server.sender.flush();
@@ -74,10 +86,21 @@ pub fn curves() -> Result<Curves, String> {
     let mut pair = Pair::start(Placement::TwoCores);
     let mut curves = Curves::new("Round trips offered per second", "Latency, µs");
     let best_of_linux = |rate| {
-        let both = [linux_udp::Placement::OneThread, linux_udp::Placement::TwoCores].map(|placement| linux(placement, rate));
-        if both[0][0] < both[1][0] { both[0] } else { both[1] }
+        let both = [
+            linux_udp::Placement::OneThread,
+            linux_udp::Placement::TwoCores,
+        ]
+        .map(|placement| linux(placement, rate));
+        if both[0][0] < both[1][0] {
+            both[0]
+        } else {
+            both[1]
+        }
     };
-    let sides: [(_, &mut dyn FnMut(f64) -> [f64; 2]); 2] = [("Weft", &mut |rate| weft(&mut pair, rate)), ("Linux", &mut { best_of_linux })];
+    let sides: [(_, &mut dyn FnMut(f64) -> [f64; 2]); 2] = [
+        ("Weft", &mut |rate| weft(&mut pair, rate)),
+        ("Linux", &mut { best_of_linux }),
+    ];
     for (side, measure) in sides {
         for rate in (0..24).map(|step| 20_000.0 * 1.5_f64.powi(step)) {
             let mut runs = [(); 3].map(|()| measure(rate));

@@ -4,28 +4,26 @@ mod builds;
 mod charts;
 mod fairness;
 mod floors;
-mod load;
-mod ovs;
-mod report;
-mod scaling;
-mod testpmd;
-mod vm;
 mod forwarding;
 mod linux_tcp;
 mod linux_udp;
+mod load;
 mod measure;
+mod ovs;
 mod replay;
+mod report;
 mod restart;
 mod rpc;
+mod scaling;
 mod servers;
 mod swap;
 mod tcp;
+mod testpmd;
 mod udp;
+mod vm;
 mod xdp;
 
 use std::process::ExitCode;
-
-
 
 use crate::measure::Comparison;
 use crate::report::{Benchmark, Report, Study, Target};
@@ -56,7 +54,8 @@ const BENCHMARKS: &[Benchmark] = &[
     ),
     benchmark("rtt_vs_linux", "ns", Target::AtMost(0.25), udp::latency),
     benchmark("rtt_vs_floor", "ns", Target::None, floors::round_trip),
-benchmark("tcp_rr_vs_linux",
+    benchmark(
+        "tcp_rr_vs_linux",
         "round trips per CPU-second",
         Target::AtLeast(10.0),
         tcp::round_trips,
@@ -68,8 +67,14 @@ benchmark("tcp_rr_vs_linux",
         Target::AtLeast(1.0),
         tcp::bulk,
     ),
-    benchmark("tcp_bulk_vs_floor", "bytes per CPU-second", Target::None, floors::bulk),
-benchmark("tcp_loss_vs_linux",
+    benchmark(
+        "tcp_bulk_vs_floor",
+        "bytes per CPU-second",
+        Target::None,
+        floors::bulk,
+    ),
+    benchmark(
+        "tcp_loss_vs_linux",
         "bytes per second",
         Target::AtLeast(0.9),
         tcp::loss,
@@ -86,8 +91,13 @@ benchmark("tcp_loss_vs_linux",
         Target::AtLeast(1.5),
         servers::nginx,
     ),
-    benchmark("vm_vs_virtio_net", "GETs per second", Target::None, vm::compare),
-benchmark("rpc_p99_vs_tcp", "ns", Target::None, rpc::compare),
+    benchmark(
+        "vm_vs_virtio_net",
+        "GETs per second",
+        Target::None,
+        vm::compare,
+    ),
+    benchmark("rpc_p99_vs_tcp", "ns", Target::None, rpc::compare),
     benchmark(
         "joint_vs_separate",
         "packets per second",
@@ -124,8 +134,14 @@ benchmark("rpc_p99_vs_tcp", "ns", Target::None, rpc::compare),
         Target::AtLeast(0.9),
         forwarding::macswap,
     ),
-    benchmark("switch_vs_ovs", "packets per second", Target::AtLeast(1.5), ovs::compare),
-benchmark("forward_vs_floor",
+    benchmark(
+        "switch_vs_ovs",
+        "packets per second",
+        Target::AtLeast(1.5),
+        ovs::compare,
+    ),
+    benchmark(
+        "forward_vs_floor",
         "packets per second",
         Target::None,
         forwarding::floor,
@@ -209,7 +225,10 @@ fn main() -> ExitCode {
     measure::cores();
     let is_chosen = |name: &str| only.is_empty() || only.iter().any(|only| only == name);
     let mut report = Report::new(weft_testbed::source("target/bench"));
-    for benchmark in BENCHMARKS.iter().filter(|benchmark| is_chosen(benchmark.name)) {
+    for benchmark in BENCHMARKS
+        .iter()
+        .filter(|benchmark| is_chosen(benchmark.name))
+    {
         report.compare(benchmark);
     }
     for study in STUDIES.iter().filter(|study| is_chosen(study.0)) {

@@ -11,8 +11,8 @@ pub struct Comparison {
     pub weft: f64,
     pub peer: f64,
     pub ratio: f64,
- /// The ratios between which the middle half of the runs lie.
- pub spread: [f64; 2],
+    /// The ratios between which the middle half of the runs lie.
+    pub spread: [f64; 2],
 }
 
 /// The two cores that everything runs on. On a machine with one, they are the same.
@@ -100,7 +100,7 @@ pub fn interleave(
         weft: of(|pair| pair.0),
         peer: of(|pair| pair.1),
         ratio: of(|pair| pair.0 / pair.1),
- spread: quartiles(pairs.iter().map(|pair| pair.0 / pair.1).collect()),
+        spread: quartiles(pairs.iter().map(|pair| pair.0 / pair.1).collect()),
     }
 }
 

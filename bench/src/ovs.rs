@@ -28,10 +28,24 @@ struct Rule {
 
 fn rules() -> impl Iterator<Item = Rule> {
     (0..RULES as u16).map(|number| {
-        let (passes, length) = (number % 2 == 1, [8, 16, 24, 32][usize::from(number / 2) % 4]);
-        let host = if passes { u32::from_be_bytes(ADDRESSES[0]) } else { 0xac10_0000 + 257 * u32::from(number) };
-        let source = format!("{}/{length}", Ipv4Addr::from(host & u32::MAX << (32 - length)));
-        Rule { passes, source, port: 2000 + number / 2 }
+        let (passes, length) = (
+            number % 2 == 1,
+            [8, 16, 24, 32][usize::from(number / 2) % 4],
+        );
+        let host = if passes {
+            u32::from_be_bytes(ADDRESSES[0])
+        } else {
+            0xac10_0000 + 257 * u32::from(number)
+        };
+        let source = format!(
+            "{}/{length}",
+            Ipv4Addr::from(host & u32::MAX << (32 - length))
+        );
+        Rule {
+            passes,
+            source,
+            port: 2000 + number / 2,
+        }
     })
 }
 
@@ -40,16 +54,41 @@ struct Guests(Testpmd);
 impl Guests {
     fn start(sockets: [PathBuf; 2], folder: &Path) -> Self {
         let capture = folder.join("flows.pcap");
-        let frame = |flow: u16| frames::udp([2; 6], ADDRESSES, [10_000 + flow, 2000 + flow % 500], &[0; 18]);
+        let frame = |flow: u16| {
+            frames::udp(
+                [2; 6],
+                ADDRESSES,
+                [10_000 + flow, 2000 + flow % 500],
+                &[0; 18],
+            )
+        };
         write_capture((0..FLOWS).map(frame), &capture);
-        let port = |number: usize| format!("--vdev net_virtio_user{number},path={},queue_size=1024", sockets[number].display());
-        let devices = format!("{} {} --vdev net_pcap0,rx_pcap={}", port(0), port(1), capture.display());
-        let mut testpmd = Testpmd::start([cores()[1]; 2], &devices, "--forward-mode=io --txd=1024 --rxd=1024 --burst=64 --portlist=2,0");
+        let port = |number: usize| {
+            format!(
+                "--vdev net_virtio_user{number},path={},queue_size=1024",
+                sockets[number].display()
+            )
+        };
+        let devices = format!(
+            "{} {} --vdev net_pcap0,rx_pcap={}",
+            port(0),
+            port(1),
+            capture.display()
+        );
+        let mut testpmd = Testpmd::start(
+            [cores()[1]; 2],
+            &devices,
+            "--forward-mode=io --txd=1024 --rxd=1024 --burst=64 --portlist=2,0",
+        );
         std::thread::sleep(std::time::Duration::from_millis(500));
         testpmd.order("start");
         eventually("the flows are in", || testpmd.sent() >= FLOWS.into());
-        ["stop", "set portlist 0,1", "start"].iter().for_each(|line| testpmd.order(line));
-        eventually("the flows go round", || testpmd.sent() > 100 * u64::from(FLOWS));
+        ["stop", "set portlist 0,1", "start"]
+            .iter()
+            .for_each(|line| testpmd.order(line));
+        eventually("the flows go round", || {
+            testpmd.sent() > 100 * u64::from(FLOWS)
+        });
         Self(testpmd)
     }
 
@@ -63,15 +102,33 @@ impl Guests {
 }
 
 fn start_weft() -> (Guests, Backend) {
-    let rule = |Rule { passes, source, port }| format!("{} udp from {source} to any port {port}\\n", if passes { "pass" } else { "drop" });
+    let rule = |Rule {
+                    passes,
+                    source,
+                    port,
+                }| {
+        format!(
+            "{} udp from {source} to any port {port}\\n",
+            if passes { "pass" } else { "drop" }
+        )
+    };
     let filter = format!(
         "ingress = 'f'\nfunction = [{{ name = 'f', stock = 'firewall', rules_text = \"{}\" }}]",
         String::from_iter(rules().map(rule))
     );
-    let config = Backend::pair_config(&format!("cores = [{}]\nspin_us = 1000000", cores()[0]), "device = 'virtio-net'");
+    let config = Backend::pair_config(
+        &format!("cores = [{}]\nspin_us = 1000000", cores()[0]),
+        "device = 'virtio-net'",
+    );
     let backend = Backend::start(&(config + &filter));
     assert!(backend.await_optimised("b", PATIENCE));
-    (Guests::start(["a", "b"].map(|name| backend.socket(name)), backend.folder()), backend)
+    (
+        Guests::start(
+            ["a", "b"].map(|name| backend.socket(name)),
+            backend.folder(),
+        ),
+        backend,
+    )
 }
 
 struct Ovs {
@@ -86,14 +143,28 @@ impl Ovs {
         let mut words = line.split_whitespace();
         let mut command = namespace.command(words.next().unwrap_or_default());
         command.args(words).current_dir(folder);
-        command.envs(["OVS_RUNDIR", "OVS_LOGDIR", "OVS_DBDIR", "OVS_SYSCONFDIR", "RUNTIME_DIRECTORY"].map(|name| (name, folder)));
+        command.envs(
+            [
+                "OVS_RUNDIR",
+                "OVS_LOGDIR",
+                "OVS_DBDIR",
+                "OVS_SYSCONFDIR",
+                "RUNTIME_DIRECTORY",
+            ]
+            .map(|name| (name, folder)),
+        );
         command
     }
 
     fn start() -> (Guests, Self) {
-        let (namespace, folder) = (Namespace::create(), tempfile::tempdir().expect("a temporary folder"));
+        let (namespace, folder) = (
+            Namespace::create(),
+            tempfile::tempdir().expect("a temporary folder"),
+        );
         let command = |line: &str| Self::command(&namespace, folder.path(), line);
-        run(&mut command("ovsdb-tool create conf.db /usr/share/openvswitch/vswitch.ovsschema"));
+        run(&mut command(
+            "ovsdb-tool create conf.db /usr/share/openvswitch/vswitch.ovsschema",
+        ));
         let database = Process::spawn(command("ovsdb-server conf.db --remote=punix:db.sock"));
         let mut configure = command(&format!(
             "ovs-vsctl --retry --no-wait init -- set Open_vSwitch . other_config:dpdk-init=true \
@@ -101,23 +172,50 @@ impl Ovs {
             1_u128 << cores()[0],
             1_u128 << cores()[1],
         ));
-        run(configure.arg("other_config:dpdk-extra=\"--no-huge --no-pci --no-shconf --no-telemetry -m 1024\""));
+        run(configure.arg(
+            "other_config:dpdk-extra=\"--no-huge --no-pci --no-shconf --no-telemetry -m 1024\"",
+        ));
         let switch = Process::spawn(command(&format!("{SWITCH} --pidfile -vconsole:warn")));
-        let port = |name, number| format!("-- add-port br {name} -- set Interface {name} type=dpdkvhostuser ofport_request={number}");
+        let port = |name, number| {
+            format!(
+                "-- add-port br {name} -- set Interface {name} type=dpdkvhostuser ofport_request={number}"
+            )
+        };
         run(&mut command(&format!(
             "ovs-vsctl --timeout=60 add-br br -- set Bridge br datapath_type=netdev fail_mode=secure {} {}",
             port("a", 1),
             port("b", 2)
         )));
-        let flow = |(place, Rule { passes, source, port })| {
+        let flow = |(
+            place,
+            Rule {
+                passes,
+                source,
+                port,
+            },
+        )| {
             let action = if passes { "output:2" } else { "drop" };
-            format!("priority={},in_port=1,udp,nw_src={source},tp_dst={port},actions={action}\n", 2 * RULES - place)
+            format!(
+                "priority={},in_port=1,udp,nw_src={source},tp_dst={port},actions={action}\n",
+                2 * RULES - place
+            )
         };
         let flows = String::from_iter(rules().enumerate().map(flow));
         std::fs::write(folder.path().join("flows"), flows).expect("the rules are written");
         run(&mut command("ovs-ofctl add-flows br flows"));
-        let guests = Guests::start(["a", "b"].map(|name| folder.path().join(name)), folder.path());
-        (guests, Self { switch, _database: database, namespace, folder })
+        let guests = Guests::start(
+            ["a", "b"].map(|name| folder.path().join(name)),
+            folder.path(),
+        );
+        (
+            guests,
+            Self {
+                switch,
+                _database: database,
+                namespace,
+                folder,
+            },
+        )
     }
 
     /// Has it put every flow in its exact-match cache, in its signature cache, or in neither.
@@ -128,7 +226,11 @@ impl Ovs {
             u8::from(cache == "exact-match cache"),
             cache == "signature cache"
         );
-        run(&mut Self::command(&self.namespace, self.folder.path(), &line));
+        run(&mut Self::command(
+            &self.namespace,
+            self.folder.path(),
+            &line,
+        ));
     }
 }
 
@@ -142,10 +244,19 @@ pub fn compare() -> Result<Comparison, String> {
     let (mut theirs, ovs) = Ovs::start();
     pin(&cores()[1..]);
     let caches = ["exact-match cache", "signature cache", "no cache"];
-    let cache = best("Open vSwitch", &caches, |rate| rate, |cache| {
-        ovs.set_cache(cache);
-        theirs.rate(ovs.switch.id())
-    });
+    let cache = best(
+        "Open vSwitch",
+        &caches,
+        |rate| rate,
+        |cache| {
+            ovs.set_cache(cache);
+            theirs.rate(ovs.switch.id())
+        },
+    );
     ovs.set_cache(cache);
-    Ok(interleave(15, || ours.rate(backend.process.id()), || theirs.rate(ovs.switch.id())))
+    Ok(interleave(
+        15,
+        || ours.rate(backend.process.id()),
+        || theirs.rate(ovs.switch.id()),
+    ))
 }

@@ -38,27 +38,61 @@ pub struct Report {
 impl Report {
     pub fn new(folder: PathBuf) -> Self {
         std::fs::create_dir_all(&folder).expect("the folder is made");
-        Self { folder, results: Vec::new(), marks: Vec::new(), curves: Map::new(), broken: Vec::new() }
+        Self {
+            folder,
+            results: Vec::new(),
+            marks: Vec::new(),
+            curves: Map::new(),
+            broken: Vec::new(),
+        }
     }
 
     /// On a thread of its own, so that neither its pinning nor its failure reaches the next.
-    fn attempt<T: Send + 'static>(&mut self, name: &'static str, run: fn() -> Result<T, String>) -> Option<T> {
+    fn attempt<T: Send + 'static>(
+        &mut self,
+        name: &'static str,
+        run: fn() -> Result<T, String>,
+    ) -> Option<T> {
         println!("{name}");
-        let outcome = std::thread::spawn(run).join().inspect_err(|_| self.broken.push(name));
-        outcome.ok()?.inspect_err(|reason| println!("  SKIPPED: {reason}")).ok()
+        let outcome = std::thread::spawn(run)
+            .join()
+            .inspect_err(|_| self.broken.push(name));
+        outcome
+            .ok()?
+            .inspect_err(|reason| println!("  SKIPPED: {reason}"))
+            .ok()
     }
 
-    pub fn compare(&mut self, &Benchmark { name, unit, target, run }: &Benchmark) {
-        let Some(Comparison { weft, peer, ratio, spread }) = self.attempt(name, run) else {
+    pub fn compare(
+        &mut self,
+        &Benchmark {
+            name,
+            unit,
+            target,
+            run,
+        }: &Benchmark,
+    ) {
+        let Some(Comparison {
+            weft,
+            peer,
+            ratio,
+            spread,
+        }) = self.attempt(name, run)
+        else {
             return;
         };
         let (goal, is_met, target) = match target {
             Target::AtLeast(least) => (format!("at least {least}"), ratio >= least, Some(least)),
             Target::AtMost(most) => (format!("at most {most}"), ratio <= most, Some(most)),
-            Target::Within(most) => (format!("Weft at most {most}"), weft <= most, Some(most / peer)),
+            Target::Within(most) => (
+                format!("Weft at most {most}"),
+                weft <= most,
+                Some(most / peer),
+            ),
             Target::None => (String::new(), true, None),
         };
-        let verdict = target.map(|_| format!(" ({goal}: {})", if is_met { "met" } else { "MISSED" }));
+        let verdict =
+            target.map(|_| format!(" ({goal}: {})", if is_met { "met" } else { "MISSED" }));
         println!(
             "  Weft {weft:.0}, peer {peer:.0} {unit}; ratio {ratio:.3}, from {:.3} to {:.3}{}",
             spread[0],
@@ -66,20 +100,29 @@ impl Report {
             verdict.unwrap_or_default()
         );
         self.results.push(json!({ "name": name, "weft": weft, "peer": peer, "unit": unit, "ratio": ratio, "spread": spread }));
-        self.marks.push(Mark { name, ratio, spread, target, is_missed: !is_met });
+        self.marks.push(Mark {
+            name,
+            ratio,
+            spread,
+            target,
+            is_missed: !is_met,
+        });
         self.write("results.json", json!(self.results));
     }
 
     pub fn study(&mut self, &(name, run): &Study) {
         if let Some(curves) = self.attempt(name, run) {
-            curves.draw(&self.folder.join(format!("{name}.svg"))).expect("the chart is drawn");
+            curves
+                .draw(&self.folder.join(format!("{name}.svg")))
+                .expect("the chart is drawn");
             self.curves.insert(name.into(), curves.to_json());
             self.write("curves.json", json!(self.curves));
         }
     }
 
     fn write(&self, file: &str, value: Value) {
-        std::fs::write(self.folder.join(file), format!("{value:#}\n")).expect("the results are written");
+        std::fs::write(self.folder.join(file), format!("{value:#}\n"))
+            .expect("the results are written");
     }
 
     pub fn finish(self) -> ExitCode {
@@ -90,7 +133,10 @@ impl Report {
         if self.broken.is_empty() {
             return ExitCode::SUCCESS;
         }
-        eprintln!("these broke, as their messages above say: {}", self.broken.join(", "));
+        eprintln!(
+            "these broke, as their messages above say: {}",
+            self.broken.join(", ")
+        );
         ExitCode::FAILURE
     }
 }

@@ -31,7 +31,11 @@ pub fn packets() -> Result<Curves, String> {
     const HEADERS: usize = 42;
     let mut curves = Curves::new("Bytes in a frame", NANOSECONDS);
     for size in [60, 256, 1514] {
-        curves.add("Port, chain, port", size as f64, crowd_cost(1, size - HEADERS));
+        curves.add(
+            "Port, chain, port",
+            size as f64,
+            crowd_cost(1, size - HEADERS),
+        );
     }
     for (size, cost) in crate::udp::cost_by_size(&[64, 256, 1400, 8900]) {
         curves.add("UDP, guest to guest", (size + HEADERS) as f64, cost);
@@ -42,7 +46,13 @@ pub fn packets() -> Result<Curves, String> {
 /// Stretches of arithmetic, each behind a branch on the packet.
 fn program(stretches: usize) -> Vec<u8> {
     let stretch = |number: usize| {
-        format!("if (bytes[{}] > {}) sum = sum * {} + bytes[{}];\n", number % 60, number % 250, 2 * number + 3, number * 7 % 60)
+        format!(
+            "if (bytes[{}] > {}) sum = sum * {} + bytes[{}];\n",
+            number % 60,
+            number % 250,
+            2 * number + 3,
+            number * 7 % 60
+        )
     };
     let text = format!(
         "#include \"xdp.h\"\nSEC(\"xdp\") int grow(struct xdp_md *ctx) {{ volatile __u8 *bytes = DATA(ctx); __u64 sum = 1;
@@ -56,12 +66,20 @@ pub fn programs() -> Result<Curves, String> {
     let mut curves = Curves::new("Instructions", "Milliseconds");
     for stretches in [20, 60, 200, 600, 2000] {
         let (object, started) = (program(stretches), Instant::now());
-        let program = weft_admission::admit(&object, &Policy::default()).map_err(|refusal| refusal.to_string())?;
+        let program = weft_admission::admit(&object, &Policy::default())
+            .map_err(|refusal| refusal.to_string())?;
         let size = program.summary().instructions.into();
         curves.add("Admission", size, 1e3 * started.elapsed().as_secs_f64());
         for (name, tier) in [("Quick tier", Tier::Quick), ("Optimised", Tier::Optimised)] {
             let started = Instant::now();
-            weft_jit::compile(&program, Options { tier, ..Options::default() }).expect("it compiles");
+            weft_jit::compile(
+                &program,
+                Options {
+                    tier,
+                    ..Options::default()
+                },
+            )
+            .expect("it compiles");
             curves.add(name, size, 1e3 * started.elapsed().as_secs_f64());
         }
     }

@@ -9,7 +9,9 @@ pub struct Testpmd(Process);
 impl Testpmd {
     pub fn check() -> Result<(), String> {
         let found = Command::new("dpdk-testpmd").arg("--help").output();
-        found.map(drop).map_err(|_| "there is no dpdk-testpmd: install dpdk-dev".into())
+        found
+            .map(drop)
+            .map_err(|_| "there is no dpdk-testpmd: install dpdk-dev".into())
     }
 
     /// It forwards on the first core, and reads its orders on the second.
@@ -39,7 +41,10 @@ impl Testpmd {
         self.order("show port stats 0");
         self.0.expect("NIC statistics");
         let line = self.0.expect("TX-packets:");
-        let count = line.split_whitespace().nth(1).and_then(|count| count.parse().ok());
+        let count = line
+            .split_whitespace()
+            .nth(1)
+            .and_then(|count| count.parse().ok());
         count.expect("testpmd counts")
     }
 }

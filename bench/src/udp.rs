@@ -205,9 +205,14 @@ pub fn latency() -> Result<Comparison, String> {
 /// Nanoseconds of CPU for each datagram sent and read, on a port with jumbo frames.
 pub fn cost_by_size(sizes: &[usize]) -> Vec<(usize, f64)> {
     const BURST: usize = 16;
-    let top = format!("cores = [{}]\nspin_us = 0\n[[port]]\nname = 'p'\ndpdk = 'net_ring0'\nmtu = 9000", cores()[0]);
+    let top = format!(
+        "cores = [{}]\nspin_us = 0\n[[port]]\nname = 'p'\ndpdk = 'net_ring0'\nmtu = 9000",
+        cores()[0]
+    );
     let backend = Backend::start(&Backend::pair_config(&top, "port = 'p'"));
-    let Pair { client, server, to, .. } = &mut Pair::new(backend, Placement::OneCore);
+    let Pair {
+        client, server, to, ..
+    } = &mut Pair::new(backend, Placement::OneCore);
     pin(&cores()[..1]);
     let cost = |&size: &usize| {
         let mut payload = vec![1; size];
@@ -216,8 +221,15 @@ pub fn cost_by_size(sizes: &[usize]) -> Vec<(usize, f64)> {
             client.sender.flush();
             let mut count = 0;
             while count < BURST {
-                assert!(server.udp.wait(&server.receiver, PATIENCE).expect("the device works"));
-                count += server.receiver.receive(BURST, |datagram| _ = datagram.payload().read_bytes(0, &mut payload));
+                assert!(
+                    server
+                        .udp
+                        .wait(&server.receiver, PATIENCE)
+                        .expect("the device works")
+                );
+                count += server.receiver.receive(BURST, |datagram| {
+                    _ = datagram.payload().read_bytes(0, &mut payload)
+                });
             }
             BURST as u64
         };

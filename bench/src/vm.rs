@@ -20,10 +20,17 @@ struct Guest {
 impl Guest {
     fn boot(has_weft: bool) -> Self {
         let device = if has_weft { "weft" } else { "virtio-net" };
-        let backend = Backend::start(&Backend::pair_config("spin_us = 0", "").replacen("'a'\n", &format!("'a'\ndevice = '{device}'\n"), 1));
+        let backend = Backend::start(&Backend::pair_config("spin_us = 0", "").replacen(
+            "'a'\n",
+            &format!("'a'\ndevice = '{device}'\n"),
+            1,
+        ));
         let mut arguments = Command::new(binary("weft"));
-        arguments.args(["args", "a", "--config"]).arg(backend.config_file());
-        let arguments = run(arguments.args((!has_weft && !Vm::kvm_works()).then_some("--emulated")));
+        arguments
+            .args(["args", "a", "--config"])
+            .arg(backend.config_file());
+        let arguments =
+            run(arguments.args((!has_weft && !Vm::kvm_works()).then_some("--emulated")));
         let mut vm = Vm::boot(&VmOptions {
             files: vec!["/usr/bin/redis-server".into()],
             module: has_weft,
@@ -39,16 +46,29 @@ impl Guest {
         vm.console.expect("Ready to accept");
         // The client's agent stays up between runs.
         let agent = backend.guest("b", "exec -- redis-cli -h 10.0.0.1 -r -1 -i 1000 ping");
-        eventually("the client has connected", || backend.counter("b", "received") > 0);
-        assert!(["a", "b"].iter().all(|name| backend.await_optimised(name, PATIENCE)));
-        Self { _vm: vm, _agent: agent, backend }
+        eventually("the client has connected", || {
+            backend.counter("b", "received") > 0
+        });
+        assert!(
+            ["a", "b"]
+                .iter()
+                .all(|name| backend.await_optimised(name, PATIENCE))
+        );
+        Self {
+            _vm: vm,
+            _agent: agent,
+            backend,
+        }
     }
 
     fn gets_per_second(&self) -> f64 {
         let gets = if Vm::kvm_works() { 200_000 } else { 5000 };
         let (mut client, started) = (Command::new(binary("weft-guest")), Instant::now());
         let line = format!("exec -- redis-benchmark -h 10.0.0.1 -c 64 -t get -q -n {gets}");
-        run(client.arg("--socket").arg(self.backend.socket("b")).args(line.split(' ')));
+        run(client
+            .arg("--socket")
+            .arg(self.backend.socket("b"))
+            .args(line.split(' ')));
         f64::from(gets) / started.elapsed().as_secs_f64()
     }
 }
@@ -58,5 +78,9 @@ pub fn compare() -> Result<Comparison, String> {
         return Err("KVM does not boot a guest here".into());
     }
     let [weft, peer] = [true, false].map(Guest::boot);
-    Ok(interleave(5, || weft.gets_per_second(), || peer.gets_per_second()))
+    Ok(interleave(
+        5,
+        || weft.gets_per_second(),
+        || peer.gets_per_second(),
+    ))
 }

@@ -141,8 +141,8 @@ fn geometric_mean(all: &[Comparison]) -> Comparison {
             .powf(1.0 / all.len() as f64)
     };
     Comparison {
- spread: [mean(|each| each.spread[0]), mean(|each| each.spread[1])],
- weft: mean(|one| one.weft),
+        spread: [mean(|each| each.spread[0]), mean(|each| each.spread[1])],
+        weft: mean(|one| one.weft),
         peer: mean(|one| one.peer),
         ratio: mean(|one| one.ratio),
     }

@@ -9,7 +9,8 @@ pub fn udp(mac: [u8; 6], [from, to]: [[u8; 4]; 2], ports: [u16; 2], payload: &[u
         PacketBuilder::ethernet2([2, 0, 0, 0, 0xff, 0xff], mac),
     );
     let written = ethernet
-        .ipv4(from, to, 64).udp(ports[0], ports[1])
+        .ipv4(from, to, 64)
+        .udp(ports[0], ports[1])
         .write(&mut frame, payload);
     written.map(|()| frame).expect("the frame is built")
 }

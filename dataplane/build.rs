@@ -1,7 +1,38 @@
-//! Builds the shim over DPDK's inline functions, and links the libraries that it needs.
+//! Builds the shim over DPDK's inline functions, and the XDP filter of AF_XDP ports.
+
+use std::process::Command;
+
+const SHIM: [&str; 2] = ["src/dpdk/setup.c", "src/dpdk/burst.c"];
+const FILTER: &str = "src/port/xdp/filter.c";
+const FILTER_FLAGS: &str = "-O2 -g --target=bpfel -Wall -Wextra -Werror -fdebug-compilation-dir=. \
+                            -idirafter /usr/include/x86_64-linux-gnu -c";
 
 fn main() {
-    println!("cargo::rerun-if-changed=src/dpdk/shim.c");
+    build_filter();
+    build_shim();
+}
+
+fn build_filter() {
+    println!("cargo::rerun-if-changed={FILTER}");
+    println!("cargo::rerun-if-env-changed=CLANG");
+    let object = std::env::var("OUT_DIR").expect("cargo sets OUT_DIR") + "/filter.o";
+    let mut candidates = std::env::var("CLANG")
+        .into_iter()
+        .chain(["clang-22", "clang"].map(String::from));
+    let status = candidates.find_map(|clang| {
+        let arguments = FILTER_FLAGS.split(' ').chain([FILTER, "-o", &object]);
+        Command::new(clang).args(arguments).status().ok()
+    });
+    if !status.is_some_and(|status| status.success()) {
+        println!(
+            "cargo::error={FILTER} needs clang-22 and libbpf-dev: install them, or run `make`"
+        );
+    }
+}
+
+fn build_shim() {
+    SHIM.iter()
+        .for_each(|file| println!("cargo::rerun-if-changed={file}"));
     let Ok(dpdk) = pkg_config::Config::new()
         .cargo_metadata(false)
         .probe("libdpdk")
@@ -13,7 +44,7 @@ fn main() {
         build.flag("-isystem").flag(folder);
     }
     build
-        .file("src/dpdk/shim.c")
+        .files(SHIM)
         .flags(["-march=corei7", "-include", "rte_config.h"]);
     build
         .opt_level(2)

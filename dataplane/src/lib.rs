@@ -51,8 +51,9 @@ pub use crate::inbox::Side;
 pub use crate::keys::{Keys, Rights};
 pub use crate::lane::guest::Bells;
 pub use crate::nic::{GuestRam, NicSetup, RingSetup};
+pub use crate::port::{Driver, NetworkId, PortSettings, TunnelSettings};
 pub use crate::program::{Code, Joint, Memory};
-pub use crate::settings::{PortSettings, Settings, Share, TenantSettings};
+pub use crate::settings::{Settings, Share, TenantSettings};
 pub use crate::tenant::{LaneReport, PreparedChains, Tenant};
 pub use crate::windows::{MAX_ARENA, Part, Window};
 
@@ -60,10 +61,11 @@ use crate::balance::Balancer;
 use crate::clock::Clock;
 use crate::fabric::{Fabric, Neighbour, RING};
 use crate::pool::Pool;
+use crate::port::{Devices, Port};
 use crate::remote::Remote;
 use crate::roster::Roster;
 use crate::schedule::Scheduler;
-use crate::sleep::Alarm;
+use crate::sleep::{Alarm, NO_LANE};
 use crate::worker::Worker;
 
 /// Running workers. Dropping it stops them.
@@ -88,7 +90,7 @@ impl Dataplane {
     pub fn start(settings: &Settings, watcher: &Thread) -> io::Result<Self> {
         let (count, clock) = (settings.workers.len(), Clock::new());
         let since_boot = std::time::Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME)?);
-        let (pool, ports) = port::open(settings, buffers(count))?;
+        let (devices, pool, ports) = Devices::open(settings, buffers(count))?;
         let alarms = (0..count).map(|_| Alarm::new().map(Arc::new));
         let alarms = alarms.collect::<io::Result<Vec<_>>>()?;
         let (remotes, jobs): (Vec<_>, Vec<_>) = alarms.iter().cloned().map(Remote::new).unzip();
@@ -98,6 +100,8 @@ impl Dataplane {
                 workers: remotes.clone(),
                 entries: Default::default(),
                 settings: Settings::default(),
+                devices,
+                switch: Arc::default(),
                 clock: clock.clone(),
                 watcher: watcher.clone(),
             }),
@@ -105,6 +109,9 @@ impl Dataplane {
         };
         let parts = ports.into_iter().zip(Neighbour::connect(&alarms)).zip(jobs);
         for (index, ((ports, neighbours), jobs)) in parts.enumerate() {
+            for socket in ports.iter().flat_map(Port::descriptors) {
+                alarms[index].listen(socket, NO_LANE)?;
+            }
             let mut worker = Worker {
                 lanes: Vec::new(),
                 scheduler: Scheduler::default(),
@@ -163,6 +170,7 @@ impl Dataplane {
         self.workers
             .iter()
             .for_each(|(remote, _)| _ = remote.call(stop));
+        lock(&self.roster).devices = Devices::default();
     }
 
     pub fn port_counters(&self, port: usize) -> Counters {

@@ -8,6 +8,7 @@ use crate::clock::Clock;
 use crate::health::Health;
 use crate::inbox::{Inbox, Side};
 use crate::lane::LaneState;
+use crate::port::Devices;
 use crate::remote::Remote;
 use crate::settings::{Settings, TenantSettings};
 use crate::switch::{LaneId, Member, Switch};
@@ -25,6 +26,8 @@ pub struct Roster {
     /// By the tenants' ids.
     pub entries: BTreeMap<usize, Entry>,
     pub settings: Settings,
+    pub devices: Devices,
+    pub switch: Arc<Switch>,
     pub clock: Clock,
     pub watcher: Thread,
 }
@@ -114,20 +117,23 @@ impl Roster {
     }
 
     /// When this returns, no worker sends by an older switch.
-    fn publish(&self) {
-        let switch = Arc::new(Switch::new(&self.settings, |tenant| Member {
+    fn publish(&mut self) {
+        let switch = Arc::new(Switch::new(&self.settings, &self.switch, |tenant| Member {
             mac: tenant.mac,
             lanes: self.entries[&tenant.id].lanes.clone(),
             serving: self.entries[&tenant.id].tenant.serving.clone(),
         }));
+        self.devices.follow(&switch);
         for remote in &self.workers {
             let switch = switch.clone();
             remote.call(move |worker| {
                 let lanes = worker.lanes.iter_mut().flatten();
                 lanes.for_each(|state| state.network.forget_route());
+                worker.fabric.greet_peers(&switch, worker.clock.now());
                 std::mem::replace(&mut worker.switch, switch)
             });
         }
+        self.switch = switch;
     }
 
     /// Gives a lane to another worker. Its frames wait there meanwhile, and keep their order.

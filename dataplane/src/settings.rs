@@ -6,6 +6,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use crate::keys::Rights;
+use crate::port::{NetworkId, PortSettings, TunnelSettings};
 
 /// The workers and the ports are fixed. The rest can change, with [`crate::Dataplane::apply`].
 #[derive(Clone, Debug, Default)]
@@ -18,26 +19,22 @@ pub struct Settings {
     pub takes_turns: bool,
     pub dpdk_arguments: Vec<String>,
     pub ports: Vec<PortSettings>,
+    pub tunnels: Vec<TunnelSettings>,
     pub tenants: Vec<TenantSettings>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct PortSettings {
-    pub name: String,
-    /// A DPDK device string.
-    pub device: String,
-    pub mtu: u16,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TenantSettings {
     /// Says which tenant this is, from one set of settings to the next. While it stays, so do the
-    /// tenant's port, wire, addresses, MAC address, MTU, lanes and rights.
+    /// tenant's network, wire, addresses, MAC address, MTU, lanes and rights.
     pub id: usize,
     /// A wire is a tenant with no guest and no address, whose chains join these two ports.
     pub wire: Option<[usize; 2]>,
     /// Tenants without a port reach only one another.
     pub port: Option<usize>,
+    /// Its network on that port, as in [`NetworkId`].
+    pub vlan: u16,
+    pub vni: u32,
     pub mac: [u8; 6],
     pub mtu: u16,
     pub addresses: Vec<IpNet>,
@@ -53,6 +50,13 @@ pub struct TenantSettings {
     pub max_faults: u64,
     /// With protection keys, what opens the tenant's arena.
     pub rights: Option<Rights>,
+}
+
+impl TenantSettings {
+    pub(crate) fn network(&self) -> Option<NetworkId> {
+        let (port, vlan, vni) = (self.port? as u16, self.vlan, self.vni);
+        Some(NetworkId { port, vlan, vni })
+    }
 }
 
 /// What a tenant gets of its workers. The caps are divided between its lanes.

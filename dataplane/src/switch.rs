@@ -1,5 +1,6 @@
 //! Says which tenant has an address, and where its lanes are. A change makes a new switch.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,6 +10,7 @@ use weft_abi::Address;
 use weft_runtime::Frame;
 
 use crate::inbox::Side;
+use crate::port::{NetworkId, Overlay};
 use crate::settings::{Settings, TenantSettings};
 
 /// A lane's worker, and its number among all lanes.
@@ -31,45 +33,68 @@ pub struct Member {
 pub struct WireEnd {
     pub member: Member,
     pub side: Side,
-    /// No tenant is on the port.
+    /// No tenant or tunnel is on the port.
     pub has_whole_port: bool,
 }
 
-#[derive(Debug, Default)]
+/// An address on a network, or among the tenants that have none.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Key(Option<NetworkId>, Address);
+
+impl Hash for Key {
+    #[inline(always)]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let [high, low] = self.1.words;
+        let network = self.0.map_or(u64::MAX, NetworkId::number);
+        // Two words cost one multiplication, and the network rarely meets a prefix's bits.
+        hasher.write_u64(high.wrapping_add(network));
+        hasher.write_u64(low);
+    }
+}
+
+#[derive(Default)]
 pub struct Switch {
     /// In the order of the settings.
     pub members: Vec<Member>,
-    /// Each port is a network of its own.
-    owners: HashMap<(Option<usize>, Address), usize>,
+    pub overlay: Overlay,
+    owners: HashMap<Key, usize>,
     /// By port.
     wires: Vec<Option<WireEnd>>,
 }
 
 impl Switch {
-    pub fn new(settings: &Settings, member: impl Fn(&TenantSettings) -> Member) -> Self {
+    /// It keeps what `old` has learned of the tunnels' peers.
+    pub fn new(
+        settings: &Settings,
+        old: &Self,
+        member: impl Fn(&TenantSettings) -> Member,
+    ) -> Self {
         let mut new = Self {
             members: settings.tenants.iter().map(member).collect(),
+            overlay: Overlay::new(&settings.tunnels, &old.overlay),
             owners: HashMap::default(),
             wires: vec![None; settings.ports.len()],
+        };
+        let networks = || {
+            let tenants = settings
+                .tenants
+                .iter()
+                .filter_map(|tenant| tenant.network());
+            tenants.chain(settings.tunnels.iter().map(|tunnel| tunnel.network))
         };
         for (index, tenant) in settings.tenants.iter().enumerate() {
             let own = tenant.addresses.iter().map(|net| net.addr());
             for address in own.chain(tenant.extra_addresses.iter().copied()) {
-                new.owners.insert((tenant.port, address.into()), index);
+                new.owners
+                    .insert(Key(tenant.network(), address.into()), index);
             }
             // A wire with one port gets its frames from the outside.
-            for (&port, side) in tenant
-                .wire
-                .iter()
-                .flat_map(|ports| ports.iter().zip(Side::BOTH))
-            {
+            let ends = (tenant.wire.iter()).flat_map(|ports| ports.iter().zip(Side::BOTH));
+            for (&port, side) in ends {
                 new.wires[port].get_or_insert_with(|| WireEnd {
                     member: new.members[index].clone(),
                     side,
-                    has_whole_port: settings
-                        .tenants
-                        .iter()
-                        .all(|other| other.port != Some(port)),
+                    has_whole_port: networks().all(|other| usize::from(other.port) != port),
                 });
             }
         }
@@ -77,13 +102,19 @@ impl Switch {
     }
 
     #[inline]
-    pub fn owner(&self, port: Option<usize>, address: Address) -> Option<&Member> {
-        self.members.get(self.owner_index(port, address)?)
+    pub fn owner(&self, network: Option<NetworkId>, address: Address) -> Option<&Member> {
+        self.members.get(self.owner_index(network, address)?)
     }
 
     #[inline]
-    pub fn owner_index(&self, port: Option<usize>, address: Address) -> Option<usize> {
-        self.owners.get(&(port, address)).copied()
+    pub fn owner_index(&self, network: Option<NetworkId>, address: Address) -> Option<usize> {
+        self.owners.get(&Key(network, address)).copied()
+    }
+
+    /// Every address that a tenant has on a network.
+    pub fn owners(&self) -> impl Iterator<Item = (NetworkId, Address, &Member)> {
+        let all = self.owners.iter();
+        all.filter_map(|(key, &index)| Some((key.0?, key.1, &self.members[index])))
     }
 
     #[inline]

@@ -4,9 +4,15 @@
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
+use weft_abi::function;
+use weft_abi::handler::MAX_DATA;
+
 use crate::{Packet, Shared};
 
 /// The sole owner of one packet buffer. Dropping it leaks the buffer; give it back to its pool.
+///
+/// A buffer has one of two sizes. A jumbo one leaves out its first byte, so that its odd address
+/// tells its size and a frame still fits two registers.
 #[repr(transparent)]
 #[derive(Debug)]
 pub struct Buffer(NonNull<u8>);
@@ -17,13 +23,14 @@ unsafe impl Send for Buffer {}
 impl Buffer {
     /// The room in front of a new frame, for headers that are added later.
     pub const HEADROOM: usize = 256;
-    /// The most bytes in a frame.
+    /// The most bytes in a frame, unless the buffer is a jumbo one.
     pub const FRAME: usize = 2048;
     pub const SIZE: usize = Self::HEADROOM + Self::FRAME + Packet::SLACK;
+    pub const JUMBO_SIZE: usize = Self::HEADROOM + MAX_DATA + Packet::SLACK;
 
     /// # Safety
-    /// `start` points to [`Buffer::SIZE`] initialised bytes that nothing else uses, and that
-    /// outlive the buffer.
+    /// `start` is even, and points to [`Buffer::SIZE`] initialised bytes that nothing else uses,
+    /// and that outlive the buffer; or it is one byte into [`Buffer::JUMBO_SIZE`] such bytes.
     #[inline(always)]
     pub unsafe fn from_raw(start: NonNull<u8>) -> Self {
         Self(start)
@@ -32,6 +39,31 @@ impl Buffer {
     #[inline(always)]
     pub fn into_raw(self) -> NonNull<u8> {
         self.0
+    }
+
+    #[inline(always)]
+    pub fn is_jumbo(&self) -> bool {
+        self.0.addr().get() & 1 != 0
+    }
+
+    #[inline(always)]
+    fn size(&self) -> usize {
+        match self.is_jumbo() {
+            true => Self::JUMBO_SIZE - 1,
+            false => Self::SIZE,
+        }
+    }
+
+    /// Where a new frame starts, which is on a cache line.
+    #[inline(always)]
+    fn centre(&self) -> usize {
+        Self::HEADROOM - usize::from(self.is_jumbo())
+    }
+
+    /// The most bytes in a frame.
+    #[inline(always)]
+    pub fn room(&self) -> usize {
+        self.size() - self.centre() - Packet::SLACK
     }
 }
 
@@ -63,18 +95,28 @@ impl Frame {
     pub const FROM_KERNEL: u8 = 32;
     /// The port has found its TCP or UDP checksum right.
     pub const VERIFIED: u8 = 64;
+    /// On its way out, by a device that finishes the checksum at [`Frame::checksum_at`].
+    pub const DELEGATED: u8 = 128;
 
     /// A frame over whatever the buffer last held: the caller overwrites all `len` bytes.
     #[inline(always)]
     pub fn new(buffer: Buffer, len: usize) -> Self {
-        Self::at(buffer, Buffer::HEADROOM, len)
+        let start = buffer.centre();
+        Self::at(buffer, start, len)
+    }
+
+    /// The longest frame that the buffer holds, to be filled and then cut.
+    #[inline(always)]
+    pub fn whole(buffer: Buffer) -> Self {
+        let room = buffer.room();
+        Self::new(buffer, room)
     }
 
     /// A frame at offset `start`, cut to fit the buffer.
     #[inline(always)]
     pub fn at(buffer: Buffer, start: usize, len: usize) -> Self {
-        let start = start.min(Buffer::SIZE);
-        let (start, len) = (start as u16, len.min(Buffer::SIZE - start) as u16);
+        let start = start.min(buffer.size());
+        let (start, len) = (start as u16, len.min(buffer.size() - start) as u16);
         Self {
             buffer,
             start,
@@ -88,8 +130,17 @@ impl Frame {
 
     /// A copy of this frame in `buffer`.
     pub fn copy_to(&self, buffer: Buffer) -> Self {
-        let mut copy = Self { buffer, ..*self };
-        copy.bytes_mut().copy_from_slice(self.bytes());
+        let Self {
+            buffer, start, len, ..
+        } = Self::at(buffer, self.start(), self.len.into());
+        let mut copy = Self {
+            buffer,
+            start,
+            len,
+            ..*self
+        };
+        copy.bytes_mut()
+            .copy_from_slice(&self.bytes()[..len.into()]);
         copy
     }
 
@@ -139,11 +190,15 @@ impl Frame {
     /// The frame is not used or dropped until the last use of the packet.
     #[inline(always)]
     pub unsafe fn lend<'p>(&mut self) -> Packet<'p> {
-        if self.start() != Buffer::HEADROOM {
+        // A frame that has lost a tag or a tunnel's headers can stay where it is.
+        let size = self.buffer.size();
+        if !(function::HEADROOM..=Buffer::HEADROOM + 128).contains(&self.start())
+            || self.start() + usize::from(self.len) + Packet::SLACK > size
+        {
             self.recentre();
         }
         // SAFETY: the caller's promise.
-        let buffer = unsafe { Shared::from_raw(self.buffer.0, Buffer::SIZE) };
+        let buffer = unsafe { Shared::from_raw(self.buffer.0, size) };
         Packet::new(buffer, self.start.into(), self.len.into()).unwrap_or_default()
     }
 
@@ -151,24 +206,52 @@ impl Frame {
     #[inline(always)]
     pub fn take_back(&mut self, packet: &Packet<'_>) {
         let start = self.start().saturating_add_signed(packet.moved());
-        self.start = start.min(Buffer::SIZE) as u16;
-        self.len = packet.bytes().len().min(Buffer::SIZE - self.start()) as u16;
+        self.start = start.min(self.buffer.size()) as u16;
+        self.len = packet.bytes().len().min(self.buffer.size() - self.start()) as u16;
         (self.transport_at, self.protocol, self.checksum_at) = (0, 0, 0);
         self.flags &= Self::FROM_KERNEL;
     }
 
-    /// Moves the frame to where a new one starts, cutting it to [`Buffer::FRAME`] bytes.
+    /// Moves the frame to where a new one starts, cutting it to [`Buffer::room`].
     #[cold]
     fn recentre(&mut self) {
-        self.truncate(Buffer::FRAME);
+        self.truncate(self.buffer.room());
         // SAFETY: both ranges are within the buffer.
         unsafe {
             self.buffer
                 .0
-                .add(Buffer::HEADROOM)
+                .add(self.buffer.centre())
                 .copy_from(self.raw().cast(), self.len.into())
         };
-        self.start = Buffer::HEADROOM as u16;
+        self.start = self.buffer.centre() as u16;
+    }
+
+    /// Adds `len` bytes in front, which the caller overwrites.
+    #[inline(always)]
+    pub fn prepend(&mut self, len: u8) {
+        if self.start <= len.into() {
+            self.recentre();
+        }
+        // Every centre is at least `u8::MAX`.
+        self.start -= u16::from(len);
+        self.len += u16::from(len);
+    }
+
+    /// Takes `len` bytes off the front.
+    #[inline(always)]
+    pub fn advance(&mut self, len: usize) {
+        let len = len.min(self.len.into()) as u16;
+        self.start += len;
+        self.len -= len;
+    }
+
+    /// Adds bytes at the end, if they fit.
+    pub fn append(&mut self, bytes: &[u8]) -> Option<()> {
+        let old = usize::from(self.len);
+        (self.start() + old + bytes.len() + Packet::SLACK <= self.buffer.size()).then_some(())?;
+        self.len += bytes.len() as u16;
+        self.bytes_mut()[old..].copy_from_slice(bytes);
+        Some(())
     }
 
     /// Adds zeros to make `len` bytes, so that no device pads with what the buffer last held.
@@ -176,7 +259,7 @@ impl Frame {
     pub fn pad(&mut self, len: usize) {
         let old = usize::from(self.len);
         if old < len {
-            self.len = len.min(Buffer::SIZE - self.start()) as u16;
+            self.len = len.min(self.buffer.size() - self.start()) as u16;
             self.bytes_mut()
                 .iter_mut()
                 .skip(old)
@@ -227,6 +310,14 @@ impl Outbox {
     #[inline(always)]
     pub fn room(&self) -> usize {
         self.spare_len.min(Self::SENT - self.sent_len)
+    }
+
+    /// True if the next buffer is a jumbo one. A worker's buffers are all alike.
+    #[inline(always)]
+    pub fn is_jumbo(&self) -> bool {
+        let last = self.spare.get(self.spare_len.wrapping_sub(1));
+        // SAFETY: the elements below the length are initialised.
+        last.is_some_and(|buffer| unsafe { buffer.assume_init_ref() }.is_jumbo())
     }
 
     /// Takes the buffer that was given last, which is the likeliest to be in the cache.

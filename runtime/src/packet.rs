@@ -267,9 +267,64 @@ impl Frame {
         }
     }
 
+    /// Where TCP or UDP keeps its checksum, if the frame holds a whole header of either.
+    #[inline(always)]
+    pub fn usual_checksum_at(&self) -> Option<u8> {
+        let at = match self.protocol {
+            wire::PROTOCOL_TCP => offset_of!(wire::Tcp, checksum),
+            wire::PROTOCOL_UDP => offset_of!(wire::Udp, checksum),
+            _ => return None,
+        };
+        (!self.is(Self::OPAQUE) && at + 2 <= self.transport().len()).then_some(at as u8)
+    }
+
+    /// Leaves the checksum at this offset of the transport header until something needs it.
+    #[inline(always)]
+    pub fn leave_checksum(&mut self, at: u8) {
+        self.flags |= Self::NO_CHECKSUM;
+        self.checksum_at = at;
+    }
+
+    /// Notes that Linux, on the other end of a virtual port, left the checksum unfinished.
+    #[inline(always)]
+    pub fn notice_unfinished(&mut self) {
+        if self.is(Self::FROM_KERNEL)
+            && let Some(at) = self.usual_checksum_at()
+            && Plain::read(self.transport(), at.into()) == Some(self.pseudo_header().folded())
+        {
+            self.leave_checksum(at);
+        }
+        self.flags &= !Self::FROM_KERNEL;
+    }
+
+    /// Like [`Frame::finish_checksums`], for a device that can finish TCP's and UDP's. If it must,
+    /// it finds the pseudo-header's sum in the checksum's place, and this returns true.
+    #[inline(always)]
+    pub fn delegate_checksum(&mut self) -> bool {
+        self.notice_unfinished();
+        let at = self.checksum_at;
+        let delegates = self.is(Self::NO_CHECKSUM) && self.usual_checksum_at() == Some(at);
+        if delegates {
+            let place = usize::from(self.transport_at) + usize::from(at);
+            self.pseudo_header().folded().write(self.bytes_mut(), place);
+            self.flags &= !Self::NO_CHECKSUM;
+        }
+        self.finish_checksums();
+        delegates
+    }
+
     /// Fills in the checksums that were left out, for a frame that leaves the switch.
-    #[inline]
+    #[inline(always)]
     pub fn finish_checksums(&mut self) -> Option<()> {
+        match self.is(Self::NO_CHECKSUM | Self::LOCAL | Self::FROM_KERNEL) {
+            true => self.sum_up(),
+            false => Some(()),
+        }
+    }
+
+    #[inline]
+    fn sum_up(&mut self) -> Option<()> {
+        self.notice_unfinished();
         if self.is(Self::NO_CHECKSUM) {
             let at = usize::from(self.transport_at) + usize::from(self.checksum_at);
             0_u16.write(self.bytes_mut(), at)?;

@@ -56,7 +56,10 @@ pub fn send(run: &mut Run<'_, '_>, send: &Send, header: Shared<'_>) -> Result<u6
         _ => (total, 1),
     };
     let headers = ip.size() + header.len();
-    if headers + segment > (run.lane.mtu as usize).min(Buffer::FRAME - NETWORK_AT) {
+    let needs_jumbo = NETWORK_AT + headers + segment > Buffer::FRAME;
+    if headers + segment > run.lane.mtu as usize
+        || needs_jumbo && run.outbox.spare() > 0 && !run.outbox.is_jumbo()
+    {
         run.lane.counters.add(Counter::DropTooBig, 1);
         return Err(EMSGSIZE);
     }

@@ -7,8 +7,11 @@ pub type Mac = [u8; 6];
 pub const ETHERTYPE_IPV4: [u8; 2] = [0x08, 0x00];
 pub const ETHERTYPE_ARP: [u8; 2] = [0x08, 0x06];
 pub const ETHERTYPE_IPV6: [u8; 2] = [0x86, 0xdd];
+pub const ETHERTYPE_VLAN: [u8; 2] = [0x81, 0x00];
 
 pub const PROTOCOL_ICMP: u8 = 1;
+pub const PROTOCOL_TCP: u8 = 6;
+pub const PROTOCOL_UDP: u8 = 17;
 pub const PROTOCOL_ICMPV6: u8 = 58;
 
 pub const IPV4_DONT_FRAGMENT: u16 = 0x4000;
@@ -51,6 +54,24 @@ layout! {
     pub struct Ports {
         source: [u8; 2],
         destination: [u8; 2],
+    }
+
+    pub struct Udp {
+        ports: Ports,
+        length: [u8; 2],
+        checksum: [u8; 2],
+    }
+
+    pub struct Tcp {
+        ports: Ports,
+        sequence: [u8; 4],
+        acknowledgement: [u8; 4],
+        /// The header's length in words, in the upper four bits.
+        words: u8,
+        flags: u8,
+        window: [u8; 2],
+        checksum: [u8; 2],
+        urgent: [u8; 2],
     }
 
     /// The start of an ICMP or ICMPv6 message.

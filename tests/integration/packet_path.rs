@@ -37,6 +37,7 @@ fn start() -> Dataplane {
         name: "null".into(),
         device: "net_null0".into(),
         mtu: 1500,
+        ..PortSettings::default()
     }];
     let settings = Settings {
         workers: vec![None],

@@ -1,5 +1,7 @@
 //! Tenants and Linux, through a DPDK port.
 
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::UdpGsoSegment;
 use weft_testbed::{Backend, PATIENCE, UdpTenant, Wire, frames, run};
 
 use crate::assert_says;
@@ -44,6 +46,18 @@ fn linux_reaches_a_tenant_with_its_checksums_finished_or_not() {
         .command("ethtool")
         .args(["-K", "linux0", "tx", "off", "rx", "off"]));
     echo_every_size(&backend, &wire);
+}
+
+#[test]
+fn frames_above_the_mtu_are_counted_and_their_cause_is_named() {
+    let (mut backend, wire) = start("", Wire::PORT, "");
+    let _device = backend.device("a");
+    let socket = wire.linux.udp("192.0.2.1:0");
+    // Linux hands a veth the three datagrams as one frame.
+    setsockopt(&socket, UdpGsoSegment, &1000).unwrap();
+    socket.send_to(&[0; 3000], "192.0.2.2:7").unwrap();
+    backend.expect_count("uplink", "drop_too_big", 1);
+    backend.process.expect("tso off");
 }
 
 #[test]

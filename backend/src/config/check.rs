@@ -10,6 +10,7 @@ use weft_abi::{MAX_ADDRESSES, MAX_LANES};
 use weft_dataplane::MAX_ARENA;
 
 use super::function::{check_functions, check_wire};
+use super::network::check_networks;
 use super::port::check_port;
 use super::{Config, DeviceKind, Tenant};
 
@@ -82,6 +83,7 @@ pub fn check(config: &Config) -> Result<()> {
     );
     names("port", config.ports.iter().map(|port| &port.name))?;
     names("wire", config.wires.iter().map(|wire| &wire.name))?;
+    names("network", config.networks.iter().map(|it| &it.name))?;
     names("tenant", config.tenants.iter().map(|tenant| &tenant.name))?;
     for wire in &config.wires {
         let name = &wire.name;
@@ -109,6 +111,7 @@ pub fn check(config: &Config) -> Result<()> {
             );
         }
     }
+    check_networks(config)?;
     let mut owners = HashMap::new();
     for tenant in &config.tenants {
         check_tenant(config, tenant).with_context(|| format!("tenant `{}`", tenant.name))?;
@@ -123,9 +126,11 @@ pub fn check(config: &Config) -> Result<()> {
                 .mac_address()
                 .map(|mac| format!("the MAC address {}", hex::encode(mac))),
         ) {
-            if let Some(other) = owners.insert((&tenant.port, what.clone()), &tenant.name) {
+            if let Some(other) =
+                owners.insert((config.network_of(tenant), what.clone()), &tenant.name)
+            {
                 bail!(
-                    "{what} is given to `{other}` and again to `{}`, on the same port: change one",
+                    "{what} is given to `{other}` and again to `{}`, on one network: change one",
                     tenant.name
                 );
             }
@@ -134,7 +139,7 @@ pub fn check(config: &Config) -> Result<()> {
     Ok(())
 }
 
-fn is_host(address: IpAddr) -> bool {
+pub fn is_host(address: IpAddr) -> bool {
     let special = address.is_unspecified() || address.is_multicast() || address.is_loopback();
     !special && address != IpAddr::from([255; 4]) && address.to_canonical() == address
 }
@@ -160,10 +165,6 @@ fn check_member(config: &Config, tenant: &Tenant) -> Result<()> {
 }
 
 fn check_tenant(config: &Config, tenant: &Tenant) -> Result<()> {
-    if let (Some(name), None) = (&tenant.port, config.port_of(tenant)) {
-        let known: Vec<_> = config.ports.iter().map(|port| port.name.as_str()).collect();
-        bail!("there is no port {name:?}: add a [[port]] of that name, or use one of {known:?}");
-    }
     ensure!(
         (1..=MAX_ADDRESSES).contains(&tenant.addresses.len()),
         "`addresses` must list 1 to {MAX_ADDRESSES}, such as \"192.0.2.2/24\""
@@ -183,8 +184,8 @@ fn check_tenant(config: &Config, tenant: &Tenant) -> Result<()> {
     for (index, gateway) in tenant.gateways.iter().enumerate() {
         let is_link_local = matches!(gateway, IpAddr::V6(v6) if v6.is_unicast_link_local());
         ensure!(
-            tenant.port.is_some(),
-            "a gateway is reached through a port: set `port`"
+            config.network_of(tenant).is_some(),
+            "a gateway is reached through a port: set `port` or `network`"
         );
         ensure!(
             is_link_local || tenant.addresses.iter().any(|net| net.contains(gateway)),

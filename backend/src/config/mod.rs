@@ -3,6 +3,7 @@
 mod access;
 mod check;
 mod function;
+mod network;
 mod observe;
 mod port;
 mod text;
@@ -15,11 +16,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize};
+use weft_dataplane::NetworkId;
 
 pub use self::access::Access;
 use self::access::{Account, Mode};
 pub use self::check::{MAX_TENANTS, is_name};
 pub use self::function::{Function, Wire};
+use self::network::Network;
 pub use self::observe::Observe;
 pub use self::port::Port;
 pub use self::text::{explain, suggest};
@@ -49,6 +52,8 @@ pub struct Config {
     pub observe: Observe,
     #[serde(rename = "port")]
     pub ports: Vec<Port>,
+    #[serde(rename = "network", skip_serializing_if = "Vec::is_empty")]
+    networks: Vec<Network>,
     #[serde(rename = "tenant")]
     pub tenants: Vec<Tenant>,
     #[serde(rename = "wire", skip_serializing_if = "Vec::is_empty")]
@@ -71,6 +76,7 @@ impl Default for Config {
             admission: Admission::default(),
             observe: Observe::default(),
             ports: Vec::new(),
+            networks: Vec::new(),
             tenants: Vec::new(),
             wires: Vec::new(),
         }
@@ -95,6 +101,10 @@ pub struct Tenant {
     #[serde(skip)]
     pub wire: Option<Vec<String>>,
     pub port: Option<String>,
+    pub network: Option<String>,
+    /// What those two come to. A tenant cannot carry on if it changes.
+    #[serde(skip)]
+    pub network_id: Option<NetworkId>,
     #[serde(deserialize_with = "addresses")]
     pub addresses: Vec<IpNet>,
     #[serde(default)]
@@ -193,7 +203,9 @@ impl Config {
     pub fn finish(&mut self) -> Result<()> {
         self.workers = Some(self.worker_count());
         check::check(self)?;
-        for tenant in &mut self.tenants {
+        let ids: Vec<_> = self.tenants.iter().map(|it| self.network_of(it)).collect();
+        for (tenant, id) in self.tenants.iter_mut().zip(ids) {
+            tenant.network_id = id;
             tenant.mac = tenant
                 .mac_address()
                 .map(|mac| mac.map(|byte| format!("{byte:02x}")).join(":"));
@@ -252,6 +264,7 @@ impl Config {
 
     pub fn fixed_part(&self) -> Self {
         Self {
+            networks: Vec::new(),
             tenants: Vec::new(),
             wires: Vec::new(),
             ..self.clone()
@@ -278,17 +291,6 @@ impl Config {
         self.workers.unwrap_or(self.cores.len().max(1))
     }
 
-    pub fn port_of(&self, tenant: &Tenant) -> Option<usize> {
-        self.ports
-            .iter()
-            .position(|port| Some(&port.name) == tenant.port.as_ref())
-    }
-
-    pub fn mtu_of(&self, tenant: &Tenant) -> u16 {
-        self.port_of(tenant)
-            .map_or(DEFAULT_MTU, |port| self.ports[port].mtu)
-    }
-
     /// The place of the tenant with this name.
     pub fn find(&self, name: &str) -> Result<usize> {
         let names = || self.tenants.iter().map(|tenant| tenant.name.as_str());
@@ -309,6 +311,11 @@ impl Config {
     pub fn socket_of(&self, tenant: &Tenant) -> PathBuf {
         self.runtime_dir.join(format!("{}.sock", tenant.name))
     }
+}
+
+fn default_mac(address: IpAddr) -> [u8; 6] {
+    let [a, b, c, d, e, ..] = weft_admission::digest(address.to_string().as_bytes());
+    [0x02, a, b, c, d, e]
 }
 
 impl Tenant {
@@ -344,9 +351,7 @@ impl Tenant {
     /// the same when the tenant restarts or moves to another host.
     pub fn mac_address(&self) -> Option<[u8; 6]> {
         let Some(text) = &self.mac else {
-            let [a, b, c, d, e, ..] =
-                weft_admission::digest(self.addresses.first()?.addr().to_string().as_bytes());
-            return Some([0x02, a, b, c, d, e]);
+            return Some(default_mac(self.addresses.first()?.addr()));
         };
         let bytes = text.split(':').map(|part| {
             hex::decode(part)

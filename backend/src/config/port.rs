@@ -1,10 +1,16 @@
-//! The config's ports.
+//! The config's ports. `docs/ports.md` describes each key.
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use weft_dataplane::{Driver, PortSettings};
 
 use super::check::{is_name, within};
 use super::{DEFAULT_MTU, number};
+
+/// The least that IPv6 allows.
+pub const LEAST_MTU: u16 = 1280;
+/// The most bytes in the name of one of Linux's interfaces.
+const MAX_INTERFACE: usize = 15;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -14,27 +20,39 @@ pub struct Port {
     pub af_xdp: Option<String>,
     #[serde(default = "number::<_, { DEFAULT_MTU as u32 }>")]
     pub mtu: u16,
+    pub offloads: Option<bool>,
 }
 
 impl Port {
-    /// The DPDK device string. `index` is the port's place in the config.
-    pub fn device(&self, index: usize) -> String {
-        match &self.af_xdp {
-            Some(interface) => format!("net_af_xdp_weft{index},iface={interface}"),
-            None => self.dpdk.clone().unwrap_or_default(),
+    /// The DPDK device string, or the interface.
+    pub fn device(&self) -> &str {
+        let device = self.dpdk.as_ref().or(self.af_xdp.as_ref());
+        device.map_or("", String::as_str)
+    }
+
+    pub fn settings(&self) -> PortSettings {
+        PortSettings {
+            name: self.name.clone(),
+            driver: match self.af_xdp {
+                Some(_) => Driver::AfXdp,
+                None => Driver::Dpdk,
+            },
+            device: self.device().into(),
+            mtu: self.mtu,
+            offloads: self.offloads,
         }
     }
 }
 
 pub fn check_port(port: &Port) -> Result<()> {
-    within("mtu", port.mtu, 1280..=2000)?;
+    within("mtu", port.mtu, LEAST_MTU..=9000)?;
     match (&port.dpdk, &port.af_xdp) {
         (Some(device), None) => ensure!(
             !device.is_empty() && !device.contains(char::is_control),
             "`dpdk` is not a device string: write, for example, \"net_af_packet0,iface=eth1\""
         ),
         (None, Some(interface)) => ensure!(
-            is_name(interface),
+            is_name(interface) && interface.len() <= MAX_INTERFACE,
             "`af_xdp` is not an interface's name: write, for example, \"eth1\""
         ),
         _ => bail!("set either `dpdk` or `af_xdp`, and not both"),

@@ -11,13 +11,15 @@ use super::{Report, number};
 use crate::config::Port;
 
 pub fn check(port: &Port, report: &mut Report) {
-    let (device, before) = (port.device(0), report.problems);
-    let mut parts = device.split(',');
+    let (before, mut parts) = (report.problems, port.device().split(','));
     let name = parts.next().unwrap_or_default();
     match parts.find_map(|part| part.strip_prefix("iface=")) {
+        _ if port.af_xdp.is_some() => check_interface(port, name, report),
         // A tap is made by the port itself.
         Some(interface) if !name.starts_with("net_tap") => check_interface(port, interface, report),
-        _ if !name.starts_with("net_") => check_pci(port, name, report),
+        _ if !name.starts_with("net_") && !name.starts_with("virtio_user") => {
+            check_pci(port, name, report)
+        }
         _ => return,
     }
     if report.problems == before {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weft_dataplane::{Keys, PortSettings, Settings, Share, TenantSettings};
+use weft_dataplane::{Keys, Settings, Share, TenantSettings};
 
 use crate::config::{self, Config};
 
@@ -12,11 +12,6 @@ pub fn settings(
     members: &[(usize, &config::Tenant)],
     keys: Option<&Keys>,
 ) -> Settings {
-    let port = |(index, port): (usize, &config::Port)| PortSettings {
-        name: port.name.clone(),
-        device: port.device(index),
-        mtu: port.mtu,
-    };
     let port_named = |name: Option<&String>| {
         config
             .ports
@@ -30,6 +25,8 @@ pub fn settings(
             .as_ref()
             .and_then(|ports| Some([port_named(ports.first())?, port_named(ports.last())?])),
         port: config.port_of(tenant),
+        vlan: tenant.network_id.unwrap_or_default().vlan,
+        vni: tenant.network_id.unwrap_or_default().vni,
         mac: tenant.mac_address().unwrap_or_default(),
         mtu: config.mtu_of(tenant),
         addresses: tenant.addresses.clone(),
@@ -53,7 +50,8 @@ pub fn settings(
         spin: Duration::from_micros(config.spin_us.into()),
         takes_turns: false,
         dpdk_arguments: config.dpdk_args.clone(),
-        ports: config.ports.iter().enumerate().map(port).collect(),
+        ports: config.ports.iter().map(config::Port::settings).collect(),
+        tunnels: config.tunnels(),
         tenants: members.iter().map(tenant).collect(),
     }
 }

@@ -16,7 +16,6 @@ use super::{LaneState, bytes, faults, source};
 use crate::chain::{Owner, Place};
 use crate::dpdk::BURST;
 use crate::inbox::Side;
-use crate::nic::offload;
 use crate::tap::Point;
 
 /// Not an exit of any chain: the frame's headers no longer make sense.
@@ -48,7 +47,6 @@ impl LaneState {
     #[inline(never)]
     fn filter_tenants(&mut self, link: &mut Link<'_>, place: Place, frames: &mut Vec<Frame>) {
         for frame in frames.iter_mut() {
-            offload::notice_unfinished(frame);
             frame.finish_checksums();
         }
         let mut exits = self.run_chain(link, place, frames);
@@ -286,7 +284,6 @@ impl LaneState {
 
 fn finish_kernels_checksum(frame: &mut Frame) {
     if frame.parse().is_some() {
-        offload::notice_unfinished(frame);
         frame.finish_checksums();
     }
 }

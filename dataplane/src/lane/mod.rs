@@ -5,7 +5,7 @@ pub mod guest;
 pub mod neighbours;
 pub mod network;
 mod protocols;
-mod source;
+pub mod source;
 mod stack;
 
 use std::os::fd::{AsFd, OwnedFd};

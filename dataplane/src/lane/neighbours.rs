@@ -13,9 +13,9 @@ pub const WAITING: usize = 128;
 
 const MILLISECOND: u64 = 1_000_000;
 /// The time between two questions.
-const RETRY: u64 = 250 * MILLISECOND;
+pub const RETRY: u64 = 250 * MILLISECOND;
 /// An answer is trusted this long before it is asked for again.
-const FRESH: u64 = 30_000 * MILLISECOND;
+pub const FRESH: u64 = 30_000 * MILLISECOND;
 /// This many unanswered questions make a neighbour unreachable.
 const QUESTIONS: u8 = 8;
 

@@ -10,11 +10,12 @@ use weft_runtime::wire::Mac;
 use super::neighbours::{Neighbours, Waiting};
 use crate::discovery::{self, BROADCAST, Message};
 use crate::fabric::Fabric;
+use crate::port::NetworkId;
 use crate::settings::TenantSettings;
 use crate::switch::Switch;
 
 pub struct Network {
-    port: Option<usize>,
+    id: Option<NetworkId>,
     mac: Mac,
     addresses: Vec<IpNet>,
     extra_addresses: Vec<Address>,
@@ -30,8 +31,8 @@ pub struct Network {
 enum Route {
     /// Another tenant of this host.
     Member(usize),
-    Group(usize, Mac),
-    Hop(usize, Address),
+    Group(NetworkId, Mac),
+    Hop(NetworkId, Address),
     None,
 }
 
@@ -43,10 +44,18 @@ pub struct Link<'l> {
     pub now: u64,
 }
 
+impl Link<'_> {
+    /// On an error the frame has been dropped, for that reason.
+    #[inline(always)]
+    fn send(&mut self, network: NetworkId, frame: Frame) -> Result<(), Counter> {
+        (self.fabric).send_to_network((self.switch, self.now), network, frame)
+    }
+}
+
 impl Network {
     pub fn new(tenant: &TenantSettings) -> Self {
         Self {
-            port: tenant.port,
+            id: tenant.network(),
             mac: tenant.mac,
             addresses: tenant.addresses.clone(),
             extra_addresses: Vec::new(),
@@ -100,10 +109,10 @@ impl Network {
 
     #[inline(never)]
     fn route(&self, switch: &Switch, destination: Address) -> Route {
-        if let Some(member) = switch.owner_index(self.port, destination) {
+        if let Some(member) = switch.owner_index(self.id, destination) {
             return Route::Member(member);
         }
-        let Some(port) = self.port.filter(|_| !destination.is_unspecified()) else {
+        let Some(id) = self.id.filter(|_| !destination.is_unspecified()) else {
             return Route::None;
         };
         let address = IpAddr::from(destination);
@@ -117,10 +126,10 @@ impl Network {
             .iter()
             .find(|gateway| gateway.is_ipv4() == address.is_ipv4());
         match (discovery::group_mac(destination), gateway) {
-            (Some(mac), _) => Route::Group(port, mac),
-            _ if is_broadcast => Route::Group(port, BROADCAST),
-            _ if subnet.is_some() || is_link_local => Route::Hop(port, destination),
-            (_, Some(&gateway)) => Route::Hop(port, gateway.into()),
+            (Some(mac), _) => Route::Group(id, mac),
+            _ if is_broadcast => Route::Group(id, BROADCAST),
+            _ if subnet.is_some() || is_link_local => Route::Hop(id, destination),
+            (_, Some(&gateway)) => Route::Hop(id, gateway.into()),
             _ => Route::None,
         }
     }
@@ -141,19 +150,17 @@ impl Network {
             Route::Member(member) => {
                 let member = &link.switch.members[member];
                 frame.set_macs(member.mac, self.mac);
-                match self.port {
+                match self.id {
                     // It may have moved to another host, with its MAC address.
-                    Some(port) if member.is_away() => link.fabric.send_to_port(port, frame),
+                    Some(id) if member.is_away() => link.send(id, frame),
                     _ => link.fabric.send_to_lane(member.lane_for(&frame), frame),
                 }
             }
-            Route::Group(port, mac) => {
+            Route::Group(id, mac) => {
                 frame.set_macs(mac, self.mac);
-                link.fabric.send_to_port(port, frame)
+                link.send(id, frame)
             }
-            Route::Hop(port, hop) => {
-                self.send_through(link, port, Waiting::new(hop, frame, link.now))
-            }
+            Route::Hop(id, hop) => self.send_through(link, id, Waiting::new(hop, frame, link.now)),
             Route::None => {
                 link.fabric.recycle(frame);
                 Err(Counter::DropNoRoute)
@@ -166,16 +173,16 @@ impl Network {
     fn send_through(
         &mut self,
         link: &mut Link<'_>,
-        port: usize,
+        id: NetworkId,
         mut next: Waiting,
     ) -> Result<(), Counter> {
         let lookup = self.neighbours.look_up(next.hop, link.now);
         if lookup.ask {
-            self.ask(link, port, next.hop);
+            self.ask(link, id, next.hop);
         }
         if let Some(mac) = lookup.mac {
             next.frame.set_macs(mac, self.mac);
-            return link.fabric.send_to_port(port, next.frame);
+            return link.send(id, next.frame);
         }
         let held = match link.fabric.inboxes.room_after(self.parked()) {
             0 => Err(next.frame),
@@ -188,7 +195,7 @@ impl Network {
     }
 
     #[cold]
-    fn ask(&self, link: &mut Link<'_>, port: usize, target: Address) {
+    fn ask(&self, link: &mut Link<'_>, id: NetworkId, target: Address) {
         let address = IpAddr::from(target);
         let same_version = || {
             self.addresses
@@ -203,7 +210,7 @@ impl Network {
         if let Some(source) = source {
             self.tell(
                 link,
-                port,
+                id,
                 Message {
                     is_question: true,
                     sender: source.addr().into(),
@@ -216,10 +223,9 @@ impl Network {
     }
 
     /// A message that is lost is asked for again.
-    fn tell(&self, link: &mut Link<'_>, port: usize, message: Message, to: Mac) {
-        link.fabric.refill();
-        if let Some(buffer) = link.fabric.outbox.take() {
-            let _ = link.fabric.send_to_port(port, message.write(buffer, to));
+    fn tell(&self, link: &mut Link<'_>, id: NetworkId, message: Message, to: Mac) {
+        if let Some(buffer) = link.fabric.take_buffer() {
+            let _ = link.send(id, message.write(buffer, to));
         }
     }
 
@@ -235,11 +241,11 @@ impl Network {
     #[cold]
     pub fn retry(&mut self, link: &mut Link<'_>, counters: &mut Counters) {
         let announces = std::mem::take(&mut self.must_announce);
-        let Some(port) = self.port else { return };
+        let Some(id) = self.id else { return };
         for net in self.addresses.iter().filter(|_| announces) {
             self.tell(
                 link,
-                port,
+                id,
                 Message::announcement(net.addr().into(), self.mac),
                 [0; 6],
             );
@@ -250,7 +256,7 @@ impl Network {
                     link.fabric.recycle(next.frame);
                     Err(Counter::DropNoNeighbour)
                 }
-                next => next.map_or(Ok(()), |next| self.send_through(link, port, next)),
+                next => next.map_or(Ok(()), |next| self.send_through(link, id, next)),
             };
             outcome.unwrap_or_else(|reason| counters.add(reason, 1));
         }
@@ -264,7 +270,7 @@ impl Network {
         frame: &Frame,
         counters: &mut Counters,
     ) -> bool {
-        let (Some(message), Some(port)) = (Message::read(frame), self.port) else {
+        let (Some(message), Some(id)) = (Message::read(frame), self.id) else {
             return false;
         };
         let is_host = !message.sender.is_unspecified() && message.sender_mac[0] & 1 == 0;
@@ -275,13 +281,13 @@ impl Network {
         }
         // A function may have rewritten the question.
         if message.is_question && (self.owns(message.target) || self.is_extra(message.target)) {
-            self.tell(link, port, message.answer(self.mac), message.sender_mac);
+            self.tell(link, id, message.answer(self.mac), message.sender_mac);
         }
         true
     }
 
-    /// Deals with a frame if it is the provider's business, and says whether it was. The answer to a
-    /// ping is left in the outbox.
+    /// Deals with a frame if it is the provider's business, and says whether it was. The answer to
+    /// a ping is left in the outbox.
     pub fn answer(&mut self, link: &mut Link<'_>, frame: &Frame, counters: &mut Counters) -> bool {
         if self.answer_discovery(link, frame, counters) {
             return true;

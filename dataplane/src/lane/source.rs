@@ -40,23 +40,36 @@ pub fn check(frame: &Frame, network: &Network, sender: Owner, mtu: usize) -> Res
     }
 }
 
+/// A parsed packet's protocol and its bytes from that header on, unless it is a later fragment.
+#[inline(always)]
+pub fn first_piece(frame: &Frame) -> Option<(u8, &[u8])> {
+    let (protocol, bytes) = (frame.protocol, frame.transport());
+    if !frame.is(Frame::OPAQUE) {
+        return Some((protocol, bytes));
+    }
+    let (piece, offset) = if frame.is(Frame::IPV4) {
+        let fragment = Ipv4::read(frame.bytes(), NETWORK_AT)
+            .unwrap_or_default()
+            .fragment;
+        ((protocol, bytes), u16::from_be_bytes(fragment) << 3)
+    } else if let (IPV6_FRAGMENT, Some(fragment)) = (protocol, FragmentHeader::read(bytes, 0)) {
+        let piece = (fragment.next_header, &bytes[size_of::<FragmentHeader>()..]);
+        (piece, u16::from_be_bytes(fragment.offset) & !7)
+    } else {
+        ((protocol, bytes), 0)
+    };
+    (offset == 0).then_some(piece)
+}
+
 /// Of the provider's protocols, a tenant may send fragments, echoes, and errors about packets that
 /// were sent to it. The rest could redirect a neighbour, or break another tenant's flows.
 #[inline(never)]
 fn is_harmless(frame: &Frame, owns: impl Fn(Address) -> bool) -> Option<bool> {
     let is_v4 = frame.is(Frame::IPV4);
-    let (protocol, offset, message) = if is_v4 {
-        let fragment = u16::from_be_bytes(Ipv4::read(frame.bytes(), NETWORK_AT)?.fragment);
-        (frame.protocol, fragment << 3, frame.transport())
-    } else if frame.protocol == IPV6_FRAGMENT {
-        let fragment = FragmentHeader::read(frame.transport(), 0)?;
-        let rest = &frame.transport()[size_of::<FragmentHeader>()..];
-        let offset = u16::from_be_bytes(fragment.offset) & !7;
-        (fragment.next_header, offset, rest)
-    } else {
-        (frame.protocol, 0, frame.transport())
+    let Some((protocol, message)) = first_piece(frame) else {
+        return Some(true);
     };
-    if offset != 0 || !is_provider_protocol(protocol) {
+    if !is_provider_protocol(protocol) {
         return Some(true);
     }
     let about = match (is_v4, protocol, *message.first()?) {

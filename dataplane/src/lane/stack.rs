@@ -5,16 +5,14 @@
 
 use weft_abi::Counter;
 use weft_abi::queue::RAW_QUEUE;
+use weft_runtime::Frame;
 use weft_runtime::wire::Mac;
-use weft_runtime::{Buffer, Frame};
 
 use super::network::Link;
 use super::{LaneState, bits};
 use crate::chain::Owner;
 use crate::dhcp;
 use crate::discovery::Message;
-
-use crate::nic::offload;
 
 /// What the guest is told for every address but its own.
 pub const ANY_NEIGHBOUR: Mac = *b"\x02weft\x00";
@@ -30,7 +28,6 @@ impl LaneState {
         if !self.lane.inbound[RAW_QUEUE as usize].ring().is_open() {
             return counters.add(Counter::DropUnclaimed, 1);
         }
-        offload::notice_unfinished(frame);
         frame.finish_checksums();
         // The lane counts a failure.
         let _ = self
@@ -95,7 +92,7 @@ impl LaneState {
             let Some(buffer) = link.fabric.outbox.take() else {
                 break;
             };
-            let mut frame = Frame::new(buffer, Buffer::FRAME);
+            let mut frame = Frame::whole(buffer);
             match next(self, &mut frame) {
                 Ok(true) => {
                     self.lane.counters.add(Counter::Consumed, 1);

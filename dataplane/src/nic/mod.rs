@@ -9,14 +9,17 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use weft_abi::{Counter, Plain};
+use weft_runtime::Frame;
 use weft_runtime::wire::{Ethernet, Mac};
-use weft_runtime::{Buffer, Frame};
 
 use self::offload::NetHeader;
 use self::ring::Virtqueue;
 pub use self::ring::{GuestRam, RingSetup};
 use crate::bell::Ringer;
 use crate::dhcp::Lease;
+
+/// The most chains that one frame is spread over. Linux's have at least 1,500 bytes each.
+const MOST_MERGED: u16 = 32;
 
 /// The rings of a virtio-net device that are running.
 #[derive(Clone, Default)]
@@ -60,6 +63,8 @@ pub struct Nic {
     transmit: Vec<Virtqueue>,
     header_size: usize,
     takes_unfinished: bool,
+    /// How many chains one frame may take.
+    most_chains: u16,
     guest_mac: Arc<GuestMac>,
     pub lease: Option<Arc<Lease>>,
     /// How many of the tenant's lanes have a receive queue.
@@ -76,13 +81,18 @@ impl Nic {
                 .collect()
         };
         let receiving = setup.receive.iter().take_while(|ring| ring.is_some());
-        let left_out = if setup.is_legacy { size_of::<u16>() } else { 0 };
+        let is_short = setup.is_legacy && !setup.merges_buffers;
         Box::new(Self {
             ram: setup.ram.clone(),
             receive: share(&setup.receive),
             transmit: share(&setup.transmit),
-            header_size: size_of::<NetHeader>() - left_out,
+            header_size: if is_short {
+                NetHeader::SHORT
+            } else {
+                size_of::<NetHeader>()
+            },
             takes_unfinished: setup.takes_unfinished_checksums,
+            most_chains: if setup.merges_buffers { MOST_MERGED } else { 1 },
             guest_mac: mac.clone(),
             receiving_lanes: receiving.count().clamp(1, lanes),
             lease: setup.lease.clone(),
@@ -141,7 +151,7 @@ impl Nic {
         });
         ring.advance(head, 0);
         sound.ok_or(Counter::DropQueueCorrupt)?;
-        if length > Buffer::FRAME {
+        if length > frame.bytes().len() {
             return Err(Counter::DropTooBig);
         }
         frame.truncate(length);
@@ -164,30 +174,31 @@ impl Nic {
                 .map_or(0, |(_, flow)| flow.lane(1 << 16) as usize % count),
         };
         let ring = &mut self.receive[queue];
-        let head = ring.peek()?.ok_or(Counter::DropQueueFull)?;
-        let header = NetHeader::offer(frame, self.takes_unfinished);
+        let first = ring.peek()?.ok_or(Counter::DropQueueFull)?;
+        let mut header = NetHeader::offer(frame, self.takes_unfinished);
         if let Some(mac) = self.guest_mac.get() {
             mac.write(frame.bytes_mut(), 0);
         }
         let mut unwritten = [&header.as_bytes()[..self.header_size], frame.bytes()];
-        let sound = ring.walk(&self.ram, (head, true), |buffer| {
-            let mut at = 0;
-            for bytes in &mut unwritten {
-                let part;
-                (part, *bytes) = bytes.split_at(bytes.len().min(buffer.len() - at));
-                buffer.write_bytes(at, part);
-                at += part.len();
+        let (mut head, mut chains) = (first, 1);
+        loop {
+            let written = ring.fill(&self.ram, head, &mut unwritten);
+            ring.advance(head, written.unwrap_or(0));
+            written.ok_or(Counter::DropQueueCorrupt)?;
+            if unwritten[1].is_empty() {
+                break;
             }
-            !unwritten[1].is_empty()
-        });
-        if sound.is_none() {
-            ring.advance(head, 0);
-            return Err(Counter::DropQueueCorrupt);
+            let next = match chains < self.most_chains {
+                true => ring.peek()?.ok_or(Counter::DropQueueFull),
+                false => Err(Counter::DropTooBig),
+            };
+            head = next.inspect_err(|_| ring.take_back(chains))?;
+            chains += 1;
         }
-        if !unwritten[1].is_empty() {
-            return Err(Counter::DropTooBig);
+        if chains > 1 {
+            header.buffers = chains;
+            ring.fill(&self.ram, first, &mut [header.as_bytes(), &[]]);
         }
-        ring.advance(head, self.header_size + frame.bytes().len());
         Ok(())
     }
 

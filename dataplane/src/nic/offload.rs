@@ -4,7 +4,11 @@ use weft_abi::{Plain, layout};
 use weft_runtime::Frame;
 use weft_runtime::checksum::Sum;
 
+use crate::port::train::Train;
+
 const NEEDS_CHECKSUM: u8 = 1;
+const SEGMENT_TCP_V4: u8 = 1;
+const SEGMENT_TCP_V6: u8 = 4;
 
 layout! {
     pub struct NetHeader {
@@ -14,40 +18,34 @@ layout! {
         segment_size: u16,
         checksum_from: u16,
         checksum_at: u16,
-        /// Only in virtio 1.0.
+        /// Only in virtio 1.0, or with buffers that merge.
         buffers: u16,
     }
 }
 
-/// Where TCP or UDP keeps its checksum, if the frame holds a whole header of either.
-#[inline(always)]
-fn usual_place(frame: &Frame) -> Option<usize> {
-    let at = match frame.protocol {
-        6 => 16,
-        17 => 6,
-        _ => return None,
-    };
-    (!frame.is(Frame::OPAQUE) && at + 2 <= frame.transport().len()).then_some(at)
-}
-
-#[inline(always)]
-fn leave_at(frame: &mut Frame, at: usize) {
-    frame.flags |= Frame::NO_CHECKSUM;
-    frame.checksum_at = at as u8;
-}
-
-/// Notes that Linux, on the other end of a virtual port, left the frame's checksum unfinished.
-#[inline(always)]
-pub fn notice_unfinished(frame: &mut Frame) {
-    if frame.is(Frame::FROM_KERNEL)
-        && let Some(at) = usual_place(frame)
-        && Plain::read(frame.transport(), at) == Some(frame.pseudo_header().folded())
-    {
-        leave_at(frame, at);
-    }
-}
-
 impl NetHeader {
+    /// The size without `buffers`.
+    pub const SHORT: usize = size_of::<Self>() - size_of::<u16>();
+
+    /// What Linux is to do with a train that starts with `first`.
+    #[inline(always)]
+    pub fn for_train(first: &Frame, train: &Train) -> Self {
+        let mut header = Self::zeroed();
+        if first.is(Frame::DELEGATED) {
+            header.flags = NEEDS_CHECKSUM;
+            header.checksum_from = first.transport_at.into();
+            header.checksum_at = first.checksum_at.into();
+        }
+        if train.cars > 1 {
+            header.segmentation = match first.is(Frame::IPV4) {
+                true => SEGMENT_TCP_V4,
+                false => SEGMENT_TCP_V6,
+            };
+            (header.header_length, header.segment_size) = (train.headers.into(), train.segment);
+        }
+        header
+    }
+
     /// Parses a frame that came with this header. Any checksum but TCP's or UDP's is finished
     /// first, since it could land on a field that is about to be checked.
     #[inline(always)]
@@ -58,8 +56,10 @@ impl NetHeader {
             return Some(());
         }
         let (from, at) = (self.checksum_from.into(), self.checksum_at.into());
-        if from == usize::from(frame.transport_at) && usual_place(frame) == Some(at) {
-            leave_at(frame, at);
+        if from == usize::from(frame.transport_at)
+            && frame.usual_checksum_at().map(usize::from) == Some(at)
+        {
+            frame.leave_checksum(at as u8);
             return Some(());
         }
         let checksum = match Sum::default().with(frame.bytes().get(from..)?).checksum() {
@@ -78,14 +78,10 @@ impl NetHeader {
             buffers: 1,
             ..Self::zeroed()
         };
-        notice_unfinished(frame);
-        let at = usize::from(frame.checksum_at);
-        if takes_unfinished && frame.is(Frame::NO_CHECKSUM) && usual_place(frame) == Some(at) {
-            let (from, partial) = (frame.transport_at, frame.pseudo_header().folded());
-            partial.write(frame.bytes_mut(), usize::from(from) + at);
-            frame.flags &= !Frame::NO_CHECKSUM;
+        if takes_unfinished && frame.delegate_checksum() {
             header.flags = NEEDS_CHECKSUM;
-            (header.checksum_from, header.checksum_at) = (from.into(), at as u16);
+            header.checksum_from = frame.transport_at.into();
+            header.checksum_at = frame.checksum_at.into();
         }
         frame.finish_checksums();
         header

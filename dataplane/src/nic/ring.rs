@@ -172,6 +172,30 @@ impl Virtqueue {
         None
     }
 
+    /// Copies what fits of `parts` into a chain, and leaves the rest there. Returns how much that
+    /// was, or nothing if the chain is unsound.
+    #[inline(always)]
+    pub fn fill(&self, ram: &GuestRam, head: u16, parts: &mut [&[u8]; 2]) -> Option<usize> {
+        let mut total = 0;
+        self.walk(ram, (head, true), |buffer| {
+            let mut at = 0;
+            for bytes in &mut *parts {
+                let part;
+                (part, *bytes) = bytes.split_at(bytes.len().min(buffer.len() - at));
+                buffer.write_bytes(at, part);
+                at += part.len();
+            }
+            total += at;
+            parts.iter().any(|part| !part.is_empty())
+        })?;
+        Some(total)
+    }
+
+    /// Undoes the last `chains` calls of [`Virtqueue::advance`], which have not been published.
+    pub fn take_back(&mut self, chains: u16) {
+        self.next = self.next.wrapping_sub(chains);
+    }
+
     /// Finishes with the chain that [`Virtqueue::peek`] gave.
     #[inline(always)]
     pub fn advance(&mut self, head: u16, written: usize) {

@@ -27,7 +27,9 @@ impl Cable {
         }
         linux.ip("address add 192.0.2.1/24 dev linux0");
         linux.ip("address add 2001:db8::1/64 dev linux0 nodad");
+        // Otherwise the cable would lose 64 KiB at a time.
         Self::set_segmentation(&linux, "linux0", false);
+        Self::set_segmentation(&host, "weft0", false);
         (Self(middle), Wire { host, linux })
     }
 

@@ -66,9 +66,14 @@ impl Namespace {
 
     /// Joins this namespace to another with a veth pair. Both ends are up.
     pub fn connect(&self, name: &str, other: &Self, other_name: &str) {
+        self.connect_with(name, other, other_name, "");
+    }
+
+    /// Both ends have `options`, which are those of `ip link add`.
+    pub fn connect_with(&self, name: &str, other: &Self, other_name: &str, options: &str) {
         let path = format!("/proc/{}/fd/{}", std::process::id(), other.0.as_raw_fd());
         self.ip(&format!(
-            "link add {name} type veth peer name {other_name} netns {path}"
+            "link add {name} {options} type veth peer name {other_name} {options} netns {path}"
         ));
         self.ip(&format!("link set {name} up"));
         other.ip(&format!("link set {other_name} up"));
@@ -96,11 +101,17 @@ pub struct Wire {
 
 impl Wire {
     pub const PORT: &str = "[[port]]\nname = 'uplink'\ndpdk = 'net_af_packet0,iface=weft0'\n";
+    pub const XDP_PORT: &str = "[[port]]\nname = 'uplink'\naf_xdp = 'weft0'\n";
 
     pub fn lay() -> Self {
+        Self::lay_with("")
+    }
+
+    /// Both ends have `options`, which are those of `ip link add`.
+    pub fn lay_with(options: &str) -> Self {
         let (host, linux) = (Namespace::create(), Namespace::create());
         let _ = host.enter(|| std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1"));
-        host.connect("weft0", &linux, "linux0");
+        host.connect_with("weft0", &linux, "linux0", options);
         linux.ip("address add 192.0.2.1/24 dev linux0");
         linux.ip("address add 2001:db8::1/64 dev linux0 nodad");
         Self { host, linux }

@@ -33,6 +33,8 @@ fn main() -> std::io::Result<()> {
     let keys = Keys::take()?;
     let tenant = |index| TenantSettings {
         port: None,
+        vlan: 0,
+        vni: 0,
         mac: [2; 6],
         mtu: 1500,
         addresses: Vec::new(),
@@ -53,6 +55,7 @@ fn main() -> std::io::Result<()> {
         spin: Default::default(),
         dpdk_arguments: Vec::new(),
         ports: Vec::new(),
+        tunnels: Vec::new(),
         tenants,
     };
     let dataplane = Dataplane::start(&settings, &std::thread::current())?;

@@ -1,0 +1,225 @@
+//! The config's networks: VLANs and VXLAN tunnels. `docs/ports.md` describes each key.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, bail, ensure};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use weft_dataplane::{NetworkId, TunnelSettings};
+
+use super::check::{is_host, within};
+use super::port::LEAST_MTU;
+use super::{Config, DEFAULT_MTU, Tenant, default_mac};
+
+const MAX_NETWORKS: usize = 4096;
+const MAX_PEERS: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Network {
+    pub name: String,
+    pub port: String,
+    pub vlan: Option<u16>,
+    pub vni: Option<u32>,
+    #[serde(default, deserialize_with = "address")]
+    pub address: Option<IpNet>,
+    pub gateway: Option<IpAddr>,
+    #[serde(default)]
+    pub peers: Vec<IpAddr>,
+}
+
+fn address<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<IpNet>, D::Error> {
+    let Some(text) = Option::<String>::deserialize(from)? else {
+        return Ok(None);
+    };
+    let advice = "an address with its prefix length, such as \"192.0.2.10/24\"";
+    (text.parse().map(Some))
+        .map_err(|_| serde::de::Error::custom(format!("{text:?} is not {advice}")))
+}
+
+impl Network {
+    /// What a tunnel takes of its port's MTU: IP, UDP, VXLAN and the inner Ethernet header.
+    fn overhead(&self) -> u16 {
+        match self.address {
+            None => 0,
+            Some(IpNet::V4(_)) => 50,
+            Some(IpNet::V6(_)) => 70,
+        }
+    }
+
+    /// Every host can have the same list, since its own endpoint is left out.
+    fn other_peers(&self) -> impl Iterator<Item = IpAddr> {
+        let own = self.address.map(|net| net.addr());
+        (self.peers.iter().copied()).filter(move |&peer| Some(peer) != own)
+    }
+}
+
+impl Config {
+    fn port_named(&self, name: &str) -> Option<usize> {
+        self.ports.iter().position(|port| port.name == name)
+    }
+
+    fn network_named(&self, name: &str) -> Option<&Network> {
+        self.networks.iter().find(|network| network.name == name)
+    }
+
+    fn id_of(&self, network: &Network) -> Option<NetworkId> {
+        Some(NetworkId {
+            port: self.port_named(&network.port)? as u16,
+            vlan: network.vlan.unwrap_or(0),
+            vni: network.vni.unwrap_or(0),
+        })
+    }
+
+    /// Nothing for a tenant that reaches only others like it.
+    pub fn network_of(&self, tenant: &Tenant) -> Option<NetworkId> {
+        match &tenant.network {
+            Some(name) => self.id_of(self.network_named(name)?),
+            None => Some(NetworkId {
+                port: self.port_named(tenant.port.as_ref()?)? as u16,
+                vlan: 0,
+                vni: 0,
+            }),
+        }
+    }
+
+    pub fn port_of(&self, tenant: &Tenant) -> Option<usize> {
+        Some(self.network_of(tenant)?.port.into())
+    }
+
+    pub fn mtu_of(&self, tenant: &Tenant) -> u16 {
+        let network = (tenant.network.as_ref()).and_then(|name| self.network_named(name));
+        self.port_of(tenant).map_or(DEFAULT_MTU, |port| {
+            self.ports[port].mtu - network.map_or(0, Network::overhead)
+        })
+    }
+
+    pub fn tunnels(&self) -> Vec<TunnelSettings> {
+        let tunnel = |network: &Network| {
+            Some(TunnelSettings {
+                network: self.id_of(network)?,
+                address: network.address?,
+                mac: default_mac(network.address?.addr()),
+                gateway: network.gateway,
+                peers: network.other_peers().collect(),
+            })
+        };
+        self.networks.iter().filter_map(tunnel).collect()
+    }
+}
+
+pub fn check_networks(config: &Config) -> Result<()> {
+    ensure!(
+        config.networks.len() <= MAX_NETWORKS,
+        "there are more than {MAX_NETWORKS} networks: list only those of this host's tenants"
+    );
+    let (mut marks, mut reserved) = (HashMap::new(), HashMap::new());
+    for network in &config.networks {
+        let name = &network.name;
+        let id = check_network(config, network).with_context(|| format!("network `{name}`"))?;
+        if let Some(other) = marks.insert(id, name) {
+            bail!("networks `{other}` and `{name}` are one: give each its own `vlan` or `vni`");
+        }
+        let own = network.address.iter().map(IpNet::addr);
+        for address in own.chain(network.gateway).chain(network.other_peers()) {
+            reserved.insert((id.underlay(), address), name);
+        }
+    }
+    for tenant in &config.tenants {
+        let name = &tenant.name;
+        check_membership(config, tenant).with_context(|| format!("tenant `{name}`"))?;
+        let Some(id) = config.network_of(tenant) else {
+            continue;
+        };
+        let own = tenant.addresses.iter().map(IpNet::addr);
+        for address in own.chain(tenant.extra_addresses.iter().copied()) {
+            if let Some(network) = reserved.get(&(id, address)) {
+                bail!(
+                    "{address} is given to `{name}`, and carries the tunnel of network \
+                     `{network}`: change one"
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+fn no_port(config: &Config, name: &str) -> String {
+    let known: Vec<_> = config.ports.iter().map(|port| &port.name).collect();
+    format!("there is no port {name:?}: add a [[port]] of that name, or use one of {known:?}")
+}
+
+fn check_membership(config: &Config, tenant: &Tenant) -> Result<()> {
+    match (&tenant.port, &tenant.network, config.network_of(tenant)) {
+        (Some(_), Some(_), _) => bail!("a network has its own port: keep `network` or `port`"),
+        (Some(name), _, None) => bail!(no_port(config, name)),
+        (_, Some(name), None) => {
+            let some: Vec<_> = (config.networks.iter().take(8).map(|it| &it.name)).collect();
+            bail!("there is no network {name:?}: add a [[network]], or use one such as {some:?}")
+        }
+        _ => Ok(()),
+    }
+}
+
+fn check_network(config: &Config, network: &Network) -> Result<NetworkId> {
+    let id = (config.id_of(network)).with_context(|| no_port(config, &network.port))?;
+    if let Some(vlan) = network.vlan {
+        within("vlan", vlan, 1..=4094)?;
+    }
+    if network.vni.is_none() {
+        ensure!(
+            network.address.is_none() && network.gateway.is_none() && network.peers.is_empty(),
+            "`address`, `gateway` and `peers` are a tunnel's: set `vni`, or leave them out"
+        );
+        ensure!(
+            network.vlan.is_some(),
+            "nothing marks its frames: set `vlan`, or `vni` and `address`"
+        );
+        return Ok(id);
+    }
+    within("vni", id.vni, 1..=(1 << 24) - 1)?;
+    let least = LEAST_MTU + network.overhead();
+    ensure!(
+        config.ports[usize::from(id.port)].mtu >= least,
+        "its tenants' MTU would be below {LEAST_MTU}: raise the port's `mtu` to {least}"
+    );
+    check_tunnel(network)?;
+    Ok(id)
+}
+
+fn check_tunnel(network: &Network) -> Result<()> {
+    let Some(own) = network.address else {
+        bail!("a tunnel needs an endpoint: set `address` to a free one, such as \"192.0.2.10/24\"")
+    };
+    ensure!(
+        network.peers.len() <= MAX_PEERS,
+        "`peers` lists more than {MAX_PEERS}: keep those that have tenants of this network"
+    );
+    let mut seen = HashSet::new();
+    for address in (network.other_peers().chain(network.gateway)).chain([own.addr()]) {
+        ensure!(
+            is_host(address),
+            "{address} is not a host's address: use a unicast one"
+        );
+        ensure!(
+            address.is_ipv4() == own.addr().is_ipv4(),
+            "{address} and the endpoint {own} differ in IP version: use one"
+        );
+    }
+    for peer in network.other_peers() {
+        ensure!(seen.insert(peer), "`peers` lists {peer} twice: keep one");
+        ensure!(
+            own.contains(&peer) || network.gateway.is_some(),
+            "peer {peer} is outside {own}: set `gateway`, or check the prefix length"
+        );
+    }
+    if let Some(gateway) = network.gateway {
+        let is_link_local = matches!(gateway, IpAddr::V6(v6) if v6.is_unicast_link_local());
+        ensure!(
+            (is_link_local || own.contains(&gateway)) && gateway != own.addr(),
+            "gateway {gateway} is not another host within {own}: name the router"
+        );
+    }
+    Ok(())
+}

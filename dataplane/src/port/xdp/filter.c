@@ -1,0 +1,116 @@
+/* Runs in Linux, on each frame of an AF_XDP port: Weft's go to its sockets, and the rest pass. */
+#include <linux/bpf.h>
+#include <linux/if_ether.h>
+
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#define VLAN_ID 0xfff
+#define ICMPV6 58
+#define SOLICITATION 135
+/* A key with this VLAN and no address stands for every frame. */
+#define EVERY_FRAME 0xffff
+
+/* As in filter.rs. An IPv4 address is ::ffff:a.b.c.d, and VLAN 0 is none. */
+struct key {
+    __u32 address[4];
+    __u32 vlan;
+};
+
+struct tag {
+    __be16 control;
+    __be16 ethertype;
+};
+
+struct arp {
+    __u8 format_and_sender[18];
+    __u8 target_mac[6];
+    __u32 target;
+};
+
+struct ipv4 {
+    __u32 start[3];
+    __u32 source;
+    __u32 destination;
+};
+
+struct ipv6 {
+    __u8 start[6];
+    __u8 next_header;
+    __u8 hop_limit;
+    __u32 source[4];
+    __u32 destination[4];
+};
+
+struct solicitation {
+    __u8 kind;
+    __u8 rest[7];
+    __u32 target[4];
+};
+
+struct {
+    __uint(type, BPF_MAP_TYPE_HASH);
+    __uint(map_flags, BPF_F_NO_PREALLOC);
+    __uint(max_entries, 1 << 16);
+    __type(key, struct key);
+    __type(value, __u8);
+} addresses SEC(".maps");
+
+struct {
+    __uint(type, BPF_MAP_TYPE_XSKMAP);
+    __uint(max_entries, 1024);
+    __type(key, __u32);
+    __type(value, __u32);
+} sockets SEC(".maps");
+
+static __always_inline void set_v4(struct key *key, __u32 address)
+{
+    key->address[2] = bpf_htonl(0xffff);
+    key->address[3] = address;
+}
+
+/* Notes whom the frame is for, or whom it asks about. */
+static __always_inline void read_key(struct key *key, void *at, void *end)
+{
+    struct ethhdr *ethernet = at;
+    struct tag *tag = (void *)(ethernet + 1);
+
+    if ((void *)(tag + 1) > end)
+        return;
+
+    __be16 ethertype = ethernet->h_proto;
+
+    at = tag;
+    if (ethertype == bpf_htons(ETH_P_8021Q)) {
+        key->vlan = bpf_ntohs(tag->control) & VLAN_ID;
+        ethertype = tag->ethertype;
+        at = tag + 1;
+    }
+
+    struct arp *arp = at;
+    struct ipv4 *ipv4 = at;
+    struct ipv6 *ipv6 = at;
+    struct solicitation *question = (void *)(ipv6 + 1);
+
+    if (ethertype == bpf_htons(ETH_P_IP) && (void *)(ipv4 + 1) <= end) {
+        set_v4(key, ipv4->destination);
+    } else if (ethertype == bpf_htons(ETH_P_ARP) && (void *)(arp + 1) <= end) {
+        set_v4(key, arp->target);
+    } else if (ethertype == bpf_htons(ETH_P_IPV6) && (void *)(ipv6 + 1) <= end) {
+        __builtin_memcpy(key->address, ipv6->destination, sizeof(key->address));
+        if (ipv6->next_header == ICMPV6 && (void *)(question + 1) <= end &&
+            question->kind == SOLICITATION)
+            __builtin_memcpy(key->address, question->target, sizeof(key->address));
+    }
+}
+
+SEC("xdp")
+int weft_filter(struct xdp_md *ctx)
+{
+    struct key key = {0}, every = {.vlan = EVERY_FRAME};
+
+    read_key(&key, (void *)(long)ctx->data, (void *)(long)ctx->data_end);
+    if (!bpf_map_lookup_elem(&addresses, &key) && !bpf_map_lookup_elem(&addresses, &every))
+        return XDP_PASS;
+    return bpf_redirect_map(&sockets, ctx->rx_queue_index, XDP_DROP);
+}

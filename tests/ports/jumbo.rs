@@ -1,0 +1,51 @@
+//! Frames of 9,000 bytes, through functions, handlers and TCP.
+
+use weft_testbed::{Backend, TcpTenant, Wire, programs};
+
+use crate::traffic::{V4, V6, ethtool, exchange_tcp, expect_echoes, received};
+
+/// It drops a frame whose last byte it cannot read, or that cannot grow.
+const FUNCTION: &str = r#"
+#include <linux/bpf.h>
+#include <bpf/bpf_helpers.h>
+SEC("xdp") int whole(struct xdp_md *ctx)
+{
+    char last;
+    if (bpf_xdp_load_bytes(ctx, bpf_xdp_get_buff_len(ctx) - 1, &last, 1))
+        return XDP_DROP;
+    return bpf_xdp_adjust_tail(ctx, 100) ? XDP_DROP : XDP_PASS;
+}"#;
+
+fn carry(wire: &Wire, port: &str) {
+    let (a, b) = (Wire::tenant("a", 2), Wire::tenant("b", 3));
+    let backend = Backend::start_in(&wire.host, &format!("{port}mtu = 9000\n{a}{b}"));
+    let function = programs::compile_text(FUNCTION, "");
+    backend.weft(&format!("program load a {function}"));
+    let _echo = backend.echo("a");
+    // Around the ends of a small buffer and of each page.
+    let edges = [2048, 3840, 7680, 7936].map(|edge| edge - 44..edge - 39);
+    let sizes: Vec<_> = edges.into_iter().flatten().chain([0, 8952]).collect();
+    expect_echoes(&wire.linux, V4, &[&sizes[..], &[8972]].concat());
+    expect_echoes(&wire.linux, V6, &sizes);
+
+    let (mut tenant, before) = (
+        TcpTenant::new(&backend, "b"),
+        received(&wire.linux, "linux0"),
+    );
+    exchange_tcp(&mut tenant, &wire.linux, &["192.0.2.3"], 16 << 20);
+    let packets = received(&wire.linux, "linux0").0 - before.0;
+    assert!(
+        packets < (16 << 20) / 2000,
+        "{packets} are not jumbo packets"
+    );
+}
+
+pub fn through_af_xdp() {
+    carry(&Wire::lay_with("mtu 9000"), Wire::XDP_PORT);
+}
+
+pub fn through_af_packet() {
+    let wire = Wire::lay_with("mtu 9000");
+    ethtool(&wire.linux, "-K linux0 tso off");
+    carry(&wire, Wire::PORT);
+}

@@ -12,6 +12,18 @@ pub const SHARED: usize = 12 << 10;
 /// What a lane may hold whatever the others do.
 pub const RESERVED: usize = 8;
 
+/// How many of an inbox's frames are fetched while the lane before it is visited.
+const PREFETCHED: usize = 32;
+
+/// Asks for the cache line that `place` starts in.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub fn prefetch_at(place: *const u8) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: it is only a hint.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(place.cast()) };
+}
+
 /// Which way a frame is going.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
@@ -56,6 +68,28 @@ impl Inbox {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.sides.iter().all(Vec::is_empty)
+    }
+
+    #[inline(always)]
+    pub fn is_pressed(&self) -> bool {
+        self.is_pressed
+    }
+
+    #[inline(always)]
+    pub fn prefetch_list(&self) {
+        self.sides[0]
+            .iter()
+            .step_by(4)
+            .take(PREFETCHED / 4)
+            .for_each(|frame| prefetch_at(std::ptr::from_ref(frame).cast()));
+    }
+
+    #[inline(always)]
+    pub fn prefetch_frames(&self) {
+        self.sides[0]
+            .iter()
+            .take(PREFETCHED)
+            .for_each(|frame| prefetch_at(frame.bytes().as_ptr()));
     }
 
     fn total(&self) -> usize {

@@ -86,12 +86,20 @@ impl Mempool {
                 is_packed,
             )
         };
-        raw.map(|raw| Self { raw, is_jumbo }).ok_or_else(|| {
+        let pool = raw.map(|raw| Self { raw, is_jumbo });
+        pool.inspect(|pool| pool.gather_pages()).ok_or_else(|| {
             failure(
                 format!("DPDK has no room for {buffers} buffers: reserve more hugepages"),
                 weft_dpdk_errno(),
             )
         })
+    }
+
+    /// Without reserved hugepages, asks for transparent ones. It works without them too.
+    fn gather_pages(self) {
+        let memory = self.memory();
+        // SAFETY: the advice changes no byte.
+        unsafe { libc::madvise(memory.cast().as_ptr(), memory.len(), libc::MADV_COLLAPSE) };
     }
 
     /// Gives the calling thread a cache of buffers. It works without one, only more slowly.

@@ -41,11 +41,15 @@ struct rte_mempool *weft_dpdk_pool(unsigned count, uint16_t headroom, uint16_t s
     unsigned flags = is_packed && !rte_eal_has_hugepages() ? RTE_MEMPOOL_F_NO_IOVA_CONTIG : 0;
     struct rte_mempool *pool = rte_mempool_create_empty(
         "weft", count, sizeof(struct rte_mbuf) + size, CACHE, sizeof(layout), SOCKET_ID_ANY, flags);
+    const char *usual = rte_mbuf_best_mempool_ops();
     int error;
 
     if (!pool)
         return NULL;
-    error = rte_mempool_set_ops_byname(pool, rte_mbuf_best_mempool_ops(), NULL);
+    /* A stack hands out the buffers that were used last, where a ring goes through them all. */
+    error = strcmp(usual, "ring_mp_mc") ? -EINVAL : rte_mempool_set_ops_byname(pool, "stack", NULL);
+    if (error)
+        error = rte_mempool_set_ops_byname(pool, usual, NULL);
     if (!error) {
         rte_pktmbuf_pool_init(pool, &layout);
         error = rte_mempool_populate_default(pool);

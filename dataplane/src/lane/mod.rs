@@ -29,8 +29,9 @@ use crate::tap::{Point, Taps};
 /// By [`Side`].
 pub type Chains = [Option<Box<Chain>>; 2];
 
+/// `lane` is last, since it is large and a visit uses little more than its start.
+#[repr(C)]
 pub struct LaneState {
-    pub lane: Lane<'static>,
     pub account: Account,
     pub guest: Guest,
     /// They stand between the guest and the switch. Nothing until they have first been set.
@@ -54,6 +55,7 @@ pub struct LaneState {
     settled_faults: u64,
     rights: Option<Rights>,
     pub taps: Taps,
+    pub lane: Lane<'static>,
 }
 
 /// The set bits of `mask`, from bit `first` on and round again.
@@ -124,6 +126,19 @@ impl LaneState {
         self.has_egress = [Owner::Operator, Owner::Guest]
             .into_iter()
             .any(|owner| self.has_chain(owner, Side::Inside));
+    }
+
+    /// Asks for what a visit starts with, which hundreds of lanes push out of the cache.
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        let lines = |start: *const u8, size: usize| {
+            (0..size.div_ceil(64)).map(move |line| start.wrapping_add(64 * line))
+        };
+        let own = lines(
+            std::ptr::from_ref(self).cast(),
+            std::mem::offset_of!(Self, lane) + std::mem::offset_of!(Lane<'_>, inbound).min(384),
+        );
+        own.for_each(crate::inbox::prefetch_at);
     }
 
     /// With protection keys, opens this tenant's arena to the thread and shuts the others.

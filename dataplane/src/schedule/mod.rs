@@ -1,8 +1,9 @@
 //! Decides which lanes a round visits, and charges them.
 //!
 //! Each lane's cycles are divided by its weight. A lane that keeps up with its work is visited as
-//! soon as it has some. Those with a backlog share one slice of each round, and none
-//! may get more than a quantum ahead of the one that has had the least.
+//! soon as it has some. Those with a backlog share one slice of each round, or as
+//! much as the others took, and none may get more than a quantum ahead of the one that has had the
+//! least.
 
 pub mod account;
 pub mod agenda;
@@ -17,6 +18,8 @@ use crate::lane::network::Link;
 
 /// How far a lane may get ahead of the waiting lane that has had the least.
 const QUANTUM: u64 = SLICE << 8;
+/// What each waiting lane adds to a round, so that passing over many is a small part of it.
+const PASSING_OVER: u64 = 1000;
 /// How long, in nanoseconds, a lane is looked at in every round after its last work.
 const LINGER: u64 = 20_000;
 /// While lanes with priority wait, the others get one round in so many.
@@ -27,6 +30,8 @@ pub struct Scheduler {
     pub agenda: Agenda,
     /// For the ordinary lanes and those with priority, the least that any waiting one has used.
     floors: [u64; 2],
+    /// And the cycles that their backlogs may take in the next round, if that is more than usual.
+    budgets: [u64; 2],
     rounds: u64,
     pub takes_turns: bool,
     /// The lanes whose guests may need waking.
@@ -76,14 +81,33 @@ impl Scheduler {
     #[inline(always)]
     fn serve_class(&mut self, lanes: &mut Lanes, round: &mut Round<'_>, class: usize) {
         let (floor, mut spent) = (self.floors[class], 0);
+        let budget = std::mem::replace(&mut self.budgets[class], 0).max(SLICE / 2);
         // The least used by a lane that waits, and by one that was visited.
         let (mut waiting, mut visited) = (u64::MAX, u64::MAX);
         let (mut place, mut kept) = (0, 0);
         while let Some(&lane) = round.link.fabric.inboxes.awake.get(place) {
             place += 1;
+            if let Some(&next) = round.link.fabric.inboxes.awake.get(place + 1)
+                && let Some(Some(state)) = lanes.get(next)
+            {
+                state.prefetch();
+                round.link.fabric.inboxes[next].prefetch_list();
+                let inboxes = &round.link.fabric.inboxes;
+                inboxes[inboxes.awake[place]].prefetch_frames();
+            }
             let stays = match lanes.get_mut(lane).and_then(Option::as_deref_mut) {
                 None => false,
                 Some(state) if usize::from(state.account.has_priority) != class => true,
+                Some(state)
+                    if state.account.is_backlogged
+                        && spent >= budget
+                        && !self.takes_turns
+                        && !round.link.fabric.inboxes[lane].is_pressed() =>
+                {
+                    waiting = waiting.min(state.account.used);
+                    self.backlogged += 1;
+                    true
+                }
                 Some(state) => match state.find_work(&round.link, lane) {
                     Err(due) => {
                         self.agenda.set_due(lane, due);
@@ -95,14 +119,17 @@ impl Scheduler {
                         // Time spent idle is not saved up.
                         account.used = account.used.max(floor);
                         let (lead, was_backlogged) = (account.used - floor, account.is_backlogged);
-                        let has_time = !was_backlogged || spent < SLICE / 2;
+
                         let is_pressed = round.link.fabric.inboxes.take_pressure(lane);
                         if is_pressed && account.overdraw(lead)
-                            || lead <= QUANTUM && has_time
+                            || lead <= QUANTUM
                             || self.takes_turns
                         {
                             let cycles = self.visit(state, round, lane, ready);
-                            spent += if was_backlogged { cycles } else { 0 };
+                            match was_backlogged {
+                                true => spent += cycles,
+                                false => self.budgets[class] += cycles,
+                            }
                             visited = visited.min(state.account.used);
                         } else {
                             account.is_backlogged = true;
@@ -123,6 +150,7 @@ impl Scheduler {
             }
         }
         round.link.fabric.inboxes.awake.truncate(kept);
+        self.budgets[class] += PASSING_OVER * self.backlogged as u64;
         if let Some(least) = [waiting, visited].into_iter().find(|&used| used < u64::MAX) {
             self.floors[class] = least;
         }

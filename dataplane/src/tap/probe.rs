@@ -36,7 +36,7 @@ pub struct Order {
 pub struct Probe {
     pub order: Arc<Order>,
     ring: Producer<u8>,
-    room: Box<[u8; Buffer::SIZE]>,
+    room: Box<[u16; Buffer::JUMBO_SIZE / 2]>,
 }
 
 impl Probe {
@@ -69,8 +69,9 @@ impl Probe {
         for frame in frames {
             let is_unfinished = sender.is_some() || frame.is(Frame::LOCAL | Frame::NO_CHECKSUM);
             let copy = is_unfinished.then(|| {
-                // SAFETY: the room has a buffer's size, and only this copy uses it while it lives.
-                let buffer = unsafe { Buffer::from_raw(NonNull::from(&mut *self.room).cast()) };
+                let room = NonNull::from(&mut *self.room).cast::<u8>();
+                // SAFETY: the room is a jumbo buffer's, and only this copy uses it while it lives.
+                let buffer = unsafe { Buffer::from_raw(room.add(1)) };
                 let mut copy = frame.copy_to(buffer);
                 copy.finish_checksums();
                 // Until the frame is routed, its buffer holds an older frame's addresses.

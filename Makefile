@@ -3,7 +3,7 @@
 CARGO ?= scripts/cargo.sh
 C_FILES := $(shell find bench dataplane examples guest-driver guest-tools protos tests -name '*.[ch]')
 
-.PHONY: build demo test lint bench package headers
+.PHONY: build demo test lint bench soak package headers
 
 build:
 	@scripts/install-packages.sh build
@@ -32,6 +32,12 @@ lint:
 bench: build
 	@scripts/install-packages.sh vm test servers peers
 	@scripts/with-namespaces.sh target/release/weft-bench $(ONLY)
+
+# Checked traffic under replacements, changes, reboots and restarts. `SEED=n` repeats a run's order.
+MINUTES ?= 30
+soak: build
+	@scripts/install-packages.sh test
+	@scripts/with-namespaces.sh target/release/weft-soak $(MINUTES) $(SEED)
 
 package: build
 	@scripts/install-packages.sh package

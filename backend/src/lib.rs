@@ -32,6 +32,7 @@ mod hypervisor;
 mod observe;
 mod operator;
 mod registry;
+mod sandbox;
 mod sockets;
 mod throttle;
 mod values;

@@ -70,10 +70,11 @@ fn confine() -> Result<()> {
     ] {
         setrlimit(resource, limit, limit)?;
     }
-    // In a user namespace there may be no other user; the filter holds regardless.
+    // In a user namespace or the backend's sandbox there is no other user; the filter holds.
     let _ = nix::unistd::setgroups(&[])
         .and_then(|()| nix::unistd::setgid(Gid::from_raw(NOBODY)))
         .and_then(|()| nix::unistd::setuid(Uid::from_raw(NOBODY)));
+    crate::sandbox::keep_capabilities(0)?;
     let allowed = [
         libc::SYS_read,
         libc::SYS_write,

@@ -221,6 +221,7 @@ fn check_tenant(config: &Config, tenant: &Tenant) -> Result<()> {
         tenant.nameservers.len() <= 8,
         "`nameservers` lists more than 8: keep fewer"
     );
+    super::limits::check_limits(tenant)?;
     within("max_arena_mib", tenant.max_arena_mib, 1..=MAX_ARENA >> 20)?;
     let longest = config.socket_of(tenant).as_os_str().len().max(
         crate::operator::socket(&config.runtime_dir)

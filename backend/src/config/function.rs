@@ -92,6 +92,7 @@ fn read(path: &Path, most: usize) -> Result<Vec<u8>> {
         .is_file();
     ensure!(is_file, "{shown} is not an ordinary file: name one");
     std::fs::File::open(path)
+        .map_err(crate::sandbox::explain)
         .and_then(|file| file.take(most as u64 + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {shown}"))?;
     ensure!(

@@ -3,9 +3,11 @@
 mod access;
 mod check;
 mod function;
+mod limits;
 mod network;
 mod observe;
 mod port;
+mod sandbox;
 mod text;
 mod units;
 
@@ -25,6 +27,7 @@ pub use self::function::{Function, Wire};
 use self::network::Network;
 pub use self::observe::Observe;
 pub use self::port::Port;
+use self::sandbox::Sandbox;
 pub use self::text::{explain, suggest};
 use self::units::{Percent, Rate};
 
@@ -50,6 +53,7 @@ pub struct Config {
     pub dpdk_args: Vec<String>,
     pub admission: Admission,
     pub observe: Observe,
+    pub sandbox: Sandbox,
     #[serde(rename = "port")]
     pub ports: Vec<Port>,
     #[serde(rename = "network", skip_serializing_if = "Vec::is_empty")]
@@ -75,6 +79,7 @@ impl Default for Config {
             dpdk_args: Vec::new(),
             admission: Admission::default(),
             observe: Observe::default(),
+            sandbox: Sandbox::default(),
             ports: Vec::new(),
             networks: Vec::new(),
             tenants: Vec::new(),
@@ -128,6 +133,18 @@ pub struct Tenant {
     pub max_cost: u64,
     #[serde(default = "number::<_, 256>", deserialize_with = "units::mebibytes")]
     pub max_arena_mib: usize,
+    #[serde(default = "number::<_, { limits::PROGRAMS }>")]
+    pub max_programs: u32,
+    #[serde(default = "number::<_, { limits::MAPS }>")]
+    pub max_maps: u32,
+    #[serde(default = "number::<_, { limits::TIMERS }>")]
+    pub max_timers: u32,
+    #[serde(default = "number::<_, { limits::REQUESTS_PER_SECOND }>")]
+    pub max_requests_per_second: u32,
+    #[serde(default = "number::<_, { limits::UPLOADS_PER_MINUTE }>")]
+    pub max_uploads_per_minute: u32,
+    #[serde(default = "number::<_, { limits::UPLOAD_KIB }>")]
+    pub max_upload_kib: u32,
     #[serde(default = "number::<_, 1000>")]
     pub max_faults: u64,
     #[serde(default)]
@@ -184,8 +201,9 @@ fn default_cost() -> u64 {
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
-        let text =
-            std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let text = std::fs::read(path)
+            .map_err(crate::sandbox::explain)
+            .with_context(|| format!("cannot read {}", path.display()))?;
         let Some(text) = text::decode(text) else {
             bail!("{} is not text: save it as UTF-8", path.display())
         };
@@ -336,6 +354,12 @@ impl Tenant {
             priority: false,
             max_cpu: None,
             max_rate: None,
+            max_programs: 0,
+            max_maps: 0,
+            max_timers: 0,
+            max_requests_per_second: 0,
+            max_uploads_per_minute: 0,
+            max_upload_kib: 0,
             socket_owner: None,
             socket_group: None,
             socket_mode: None,

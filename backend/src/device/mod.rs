@@ -7,6 +7,7 @@
 mod bus;
 mod chains;
 mod dirty;
+mod limits;
 mod memory;
 mod net;
 mod primed;
@@ -29,6 +30,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use weft_dataplane::Ringer;
 
 pub use self::bus::catch_bus_errors;
+pub use self::limits::Allowances;
 pub use self::session::Session;
 use crate::config::DeviceKind;
 use crate::host::Tenant;

@@ -280,6 +280,9 @@ impl Session {
             built: built.clone(),
             maps,
         };
+        let mut attached = self.attached.clone();
+        attached[slot] = Some(loaded.clone());
+        super::limits::check_programs(&tenant.live(), &attached)?;
         for (index, _) in placements
             .iter()
             .enumerate()
@@ -289,8 +292,6 @@ impl Session {
                 .copies(index)
                 .for_each(|copy| copy.initialise(&summary.maps[index].initial, fastrand::u64(..)));
         }
-        let mut attached = self.attached.clone();
-        attached[slot] = Some(loaded.clone());
         match summary.is_function {
             true => self.chains.enforce(tenant, &attached, self.is_started),
             false => tenant.lanes.attach(slot, &built.code, &loaded.maps),

@@ -67,6 +67,7 @@ pub fn converse(stream: UnixStream, tenant: &Tenant, device: &dyn Device) -> any
             tenant.log.log(Level::Warn, reason);
             return Ok(());
         }
+        tenant.allowances.pace_message();
         match messages.handle_request() {
             Ok(()) => {}
             Err(Error::Disconnected | Error::SocketBroken(_)) => return Ok(()),

@@ -163,14 +163,19 @@ impl Weft<'_> {
         while !lock(&self.state).is_closed {
             let mut events = [EpollEvent::empty(); 2];
             let _ = self.epoll.wait(&mut events, EpollTimeout::NONE);
-            match self.work(events.iter().any(|event| event.data() == KICKED)) {
+            let was_kicked = events.iter().any(|event| event.data() == KICKED);
+            match self.work(was_kicked) {
                 // The lock is let go between requests, so that no flood of them holds up a stop.
                 Ok(true) => _ = self.look_again.write(1),
+                Ok(false) if was_kicked => self.tenant.allowances.pace_idle_kick(),
                 Ok(false) => {}
-                Err(error) => self.tenant.log.log(
-                    Level::Warn,
-                    format_args!("a virtqueue is corrupt ({error}): reset the device"),
-                ),
+                Err(error) => {
+                    self.tenant.log.log(
+                        Level::Warn,
+                        format_args!("a virtqueue is corrupt ({error}): reset the device"),
+                    );
+                    self.tenant.allowances.pace_idle_kick();
+                }
             }
         }
     }
@@ -198,7 +203,14 @@ impl Weft<'_> {
         let Some(chain) = control.take(&table)? else {
             return Ok(false);
         };
-        let (answer, state) = match chain.request() {
+        // A stop must not wait for a request's turn.
+        let stops = state.stops;
+        drop(guard);
+        let allowed = self.tenant.allowances.request(&self.tenant.live());
+        let Some(guard) = Some(lock(&self.state)).filter(|state| state.stops == stops) else {
+            return Ok(true);
+        };
+        let (answer, state) = match allowed.and_then(|()| chain.request()) {
             Ok((operation, body)) => match self.answer(guard, operation, &body) {
                 Some(answered) => answered,
                 None => return Ok(true),
@@ -255,6 +267,8 @@ impl Weft<'_> {
         let stops = state.stops;
         drop(state);
         let built = session::slot(body).and_then(|(slot, rest)| {
+            let live = tenant.live();
+            tenant.allowances.upload(&live, rest.len())?;
             let name = String::from_utf8_lossy(&rest[..rest.len().min(256)]);
             let source = if operation == Operation::Admit {
                 Source::File(rest)
@@ -266,6 +280,9 @@ impl Weft<'_> {
                     .compiler
                     .build(Asker::Guest(tenant.index), &tenant.config, source, None)
             });
+            if matches!(built, Ok((_, times)) if times == compiler::Times::default()) {
+                tenant.allowances.refund_upload(&live);
+            }
             let checked = built.and_then(|built| {
                 compiler::check_lanes(&built.0.summary, tenant.config.lanes).map(|()| built)
             });

@@ -269,6 +269,7 @@ impl Host {
                     compiler: self.compiler.clone(),
                     log: Throttle::new(&member.name),
                     live: Mutex::new(Arc::new(member.into_owned())),
+                    allowances: Default::default(),
                     guest: Mutex::default(),
                     operator: Mutex::default(),
                 })

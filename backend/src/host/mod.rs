@@ -23,7 +23,7 @@ use crate::endpoint::Endpoints;
 use crate::operator::State;
 use crate::registry::Registry;
 use crate::sockets::{Remover, Sockets};
-use crate::{Provider, certificate, device, lock, operator};
+use crate::{Provider, certificate, device, lock, operator, sandbox};
 
 pub struct Host {
     /// The keys that hold until the backend restarts. [`Host::applied`] has the rest.
@@ -63,10 +63,11 @@ impl Host {
         let state = State::open(&file.runtime_dir).context(unwritable.clone())?;
         // What commands have changed carries on, unless the file has changed too.
         let (stored, source) = (state.read()?, State::digest(&file));
-        let is_resumed = stored.source == source;
+        // The sandbox can write that state, so it has no say in how the next one is entered.
+        let is_resumed = stored.source == source && stored.config.fixed_difference(&file).is_none();
         let mut config = match is_resumed {
             true => stored.config.clone(),
-            false => change::with_slots_of(&stored.config, file),
+            false => change::with_slots_of(&stored.config, file.clone()),
         };
         config.finish()?;
 
@@ -86,9 +87,12 @@ impl Host {
             takes_turns: provider.takes_turns,
             ..settings::settings(&config, &[], None)
         };
+        let dataplane = Dataplane::start(&settings, &watcher)?;
+        let compiler = Compiler::new(provider, &config).context(unwritable)?;
+        sandbox::enter(&config_file, &file, &endpoints);
         let host = Arc::new(Self {
-            dataplane: Dataplane::start(&settings, &watcher)?,
-            compiler: Compiler::new(provider, &config).context(unwritable)?,
+            dataplane,
+            compiler,
             config: config.fixed_part(),
             config_file,
             tenants: Mutex::default(),

@@ -41,6 +41,7 @@ pub struct Tenant {
     pub keys: Option<Arc<Keys>>,
     pub compiler: Arc<Compiler>,
     pub log: Throttle,
+    pub allowances: device::Allowances,
     pub guest: Mutex<device::Session>,
     pub operator: Mutex<Arc<Rig>>,
 }

@@ -1,0 +1,22 @@
+//! The config's `[sandbox]` table.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sandbox {
+    pub enabled: bool,
+    /// Files and folders that the backend may read, beside those that the config implies.
+    pub readable: Vec<PathBuf>,
+}
+
+impl Default for Sandbox {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            readable: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The system calls that a confined backend may make.
+//!
+//! Any other fails with `EPERM`: to kill the process would cut off every guest.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use libc::*;
+use seccompiler::SeccompAction::{Allow, Errno};
+use seccompiler::SeccompCmpOp::{self, MaskedEq};
+use seccompiler::{
+    BpfProgram, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
+};
+
+/// Whatever their arguments. The kernel remembers that, and runs no filter for them.
+#[rustfmt::skip]
+const FREE: &[&[c_long]] = &[
+    // Descriptors.
+    &[SYS_read, SYS_readv, SYS_pread64, SYS_write, SYS_writev, SYS_pwrite64, SYS_lseek, SYS_close,
+      SYS_close_range, SYS_dup, SYS_dup2, SYS_dup3, SYS_fcntl, SYS_pipe2, SYS_eventfd2],
+    // Waiting, and ringing guests.
+    &[SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_poll,
+      SYS_ppoll, SYS_futex, SYS_nanosleep, SYS_clock_nanosleep, SYS_sched_yield,
+      SYS_restart_syscall, SYS_timerfd_settime, SYS_io_setup, SYS_io_submit, SYS_io_getevents,
+      SYS_io_destroy],
+    // Sockets.
+    &[SYS_accept, SYS_accept4, SYS_bind, SYS_listen, SYS_connect, SYS_shutdown, SYS_sendto,
+      SYS_sendmsg, SYS_sendmmsg, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_getsockname,
+      SYS_getpeername, SYS_getsockopt, SYS_setsockopt],
+    // Files, as far as Landlock lets them.
+    &[SYS_openat, SYS_stat, SYS_lstat, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_fstatfs,
+      SYS_access, SYS_faccessat, SYS_faccessat2, SYS_readlink, SYS_readlinkat, SYS_getdents64,
+      SYS_getcwd, SYS_mkdir, SYS_mkdirat, SYS_rmdir, SYS_unlink, SYS_unlinkat, SYS_rename,
+      SYS_renameat, SYS_renameat2, SYS_ftruncate, SYS_fallocate, SYS_fsync, SYS_fdatasync,
+      SYS_flock, SYS_utimensat, SYS_lchown],
+    // Memory.
+    &[SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_get_mempolicy],
+    // Threads and signals.
+    &[SYS_exit, SYS_exit_group, SYS_set_robust_list, SYS_set_tid_address, SYS_rseq, SYS_arch_prctl,
+      SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigtimedwait, SYS_sigaltstack,
+      SYS_sched_getaffinity, SYS_getpriority],
+    // Facts.
+    &[SYS_clock_gettime, SYS_clock_getres, SYS_gettimeofday, SYS_getrandom, SYS_getpid, SYS_gettid,
+      SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getcpu, SYS_getrusage, SYS_sysinfo,
+      SYS_uname],
+    // The compiler's child, which confines itself further. `clone3` has a filter of its own.
+    &[SYS_clone3, SYS_execve, SYS_wait4, SYS_waitid, SYS_seccomp, SYS_capget, SYS_capset],
+];
+
+const NAMESPACES: c_int = CLONE_NEWNS
+    | CLONE_NEWCGROUP
+    | CLONE_NEWUTS
+    | CLONE_NEWIPC
+    | CLONE_NEWUSER
+    | CLONE_NEWPID
+    | CLONE_NEWNET;
+/// The second byte of an `ioctl`: VFIO's, RDMA's, and that of network interfaces.
+const PORT_IOCTLS: [u64; 3] = [0x3b00, 0x1b00, 0x8900];
+/// Looking up, updating and deleting an entry of a map that is already open.
+const MAP_COMMANDS: [u64; 3] = [1, 2, 3];
+
+/// A call is allowed if any one of its tests holds: an argument, a comparison and a value.
+fn limited() -> Vec<(c_long, Vec<(u8, SeccompCmpOp, u64)>)> {
+    let one_of = |argument, values: &[u64]| {
+        Vec::from_iter(values.iter().map(|&it| (argument, SeccompCmpOp::Eq, it)))
+    };
+    let without = |argument, bits: c_int| (argument, MaskedEq(bits as u64), 0);
+    let never_both = || vec![without(2, PROT_WRITE), without(2, PROT_EXEC)];
+    let this = u64::from(std::process::id());
+    let settings = [
+        PR_SET_NAME,
+        PR_GET_NAME,
+        PR_SET_NO_NEW_PRIVS,
+        PR_SET_TIMERSLACK,
+    ];
+    let mut ioctls = one_of(1, &[FIONBIO, FIONREAD, FIOCLEX, TCGETS]);
+    ioctls.extend(PORT_IOCTLS.map(|kind| (1, MaskedEq(0xff00), kind)));
+    vec![
+        (SYS_mmap, never_both()),
+        (SYS_mprotect, never_both()),
+        (SYS_pkey_mprotect, never_both()),
+        (SYS_socket, one_of(0, &[AF_UNIX as u64])),
+        (SYS_socketpair, one_of(0, &[AF_UNIX as u64])),
+        (SYS_clone, vec![without(0, NAMESPACES)]),
+        (SYS_kill, one_of(0, &[this])),
+        (SYS_tgkill, one_of(0, &[this])),
+        (SYS_prlimit64, one_of(0, &[0])),
+        (SYS_setpriority, one_of(1, &[0])),
+        (SYS_prctl, one_of(0, &settings.map(|it| it as u64))),
+        (SYS_chmod, vec![without(1, 0o7000)]),
+        (SYS_ioctl, ioctls),
+        (SYS_bpf, one_of(0, &MAP_COMMANDS)),
+    ]
+}
+
+/// For every thread, now and later.
+pub fn filter() -> Result<()> {
+    let free = FREE.iter().copied().flatten();
+    let mut rules: BTreeMap<_, _> = free.map(|&call| (call, Vec::new())).collect();
+    for (call, tests) in limited() {
+        let rule = |(argument, comparison, value)| {
+            let test = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value);
+            SeccompRule::new(vec![test?])
+        };
+        let any: Result<Vec<_>, _> = tests.into_iter().map(rule).collect();
+        rules.insert(call, any?);
+    }
+    // No filter can read this call's flags. Told that it does not exist, the C library uses `clone`.
+    let opaque = [(SYS_clone3, Vec::new())].into();
+    for filter in [
+        SeccompFilter::new(opaque, Allow, Errno(ENOSYS as u32), TargetArch::x86_64)?,
+        SeccompFilter::new(rules, Errno(EPERM as u32), Allow, TargetArch::x86_64)?,
+    ] {
+        seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,77 @@
+//! Confines a backend whose ports are open, before it serves any tenant.
+//!
+//! `files` says what it may open, and `calls` what it may ask of the kernel. `threads` brings each
+//! thread under the first, and takes its capabilities. What the host lacks is logged and left out.
+
+mod calls;
+mod files;
+mod threads;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub use self::threads::keep_capabilities;
+use crate::config::Config;
+use crate::endpoint::Endpoints;
+
+const CAP_CHOWN: u64 = 1 << 0;
+const CAP_DAC_OVERRIDE: u64 = 1 << 1;
+const CAP_FOWNER: u64 = 1 << 3;
+const CAP_BPF: u64 = 1 << 39;
+
+static HIDES_FILES: AtomicBool = AtomicBool::new(false);
+
+/// It cannot be undone. `config` is what `config_file` holds.
+pub fn enter(config_file: &Path, config: &Config, endpoints: &Endpoints) {
+    if !config.sandbox.enabled {
+        return log::warn!("the sandbox is off, as the config asks");
+    }
+    // Tenants' sockets are given to other users, and must then still be probed and changed.
+    let mut kept = CAP_CHOWN | CAP_DAC_OVERRIDE | CAP_FOWNER;
+    // Before Linux 5.19, even an open map of an AF_XDP port cannot be changed without it.
+    if config.ports.iter().any(|port| port.af_xdp.is_some()) {
+        kept |= CAP_BPF;
+    }
+    let rules = files::rules(config_file, config, endpoints).inspect_err(|error| {
+        log::warn!(
+            "the sandbox does not hide files ({error}): that takes Linux 5.19, with `landlock` \
+             among its security modules"
+        )
+    });
+    let rules = rules.ok();
+    HIDES_FILES.store(rules.is_some(), Relaxed);
+    let threads = threads::confine_all(rules.as_ref().map(AsFd::as_fd), kept)
+        .inspect_err(|error| log::warn!("the sandbox does not cover every thread: {error}"));
+    let calls = calls::filter().inspect_err(|error| {
+        log::warn!(
+            "the sandbox does not filter system calls ({error}): that takes a kernel with \
+             CONFIG_SECCOMP_FILTER"
+        )
+    });
+    let layers = [
+        ("fewer capabilities", threads.is_ok()),
+        ("Landlock", threads.is_ok() && rules.is_some()),
+        ("seccomp", calls.is_ok()),
+    ];
+    let held = Vec::from_iter(layers.iter().filter(|it| it.1).map(|it| it.0));
+    if !held.is_empty() {
+        log::info!("sandboxed by {}", held.join(", "));
+    }
+}
+
+/// Adds the way out to an error in opening a file, if the sandbox may be its cause.
+pub fn explain(error: io::Error) -> io::Error {
+    if error.kind() != io::ErrorKind::PermissionDenied || !HIDES_FILES.load(Relaxed) {
+        return error;
+    }
+    io::Error::new(
+        error.kind(),
+        format!(
+            "{error}; the sandbox hides folders that the config did not name at the start: move \
+             the file beside the config, or restart the backend"
+        ),
+    )
+}

@@ -1,0 +1,183 @@
+//! One backend with its guests and a Linux peer, and all that is done to them.
+//!
+//! `echo` answers datagrams behind a chain, `udp` and `tcp` are the flows' tenants, `rebooting`
+//! comes and goes, and `visitor` exists only for moments. The guests are processes.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use fastrand::Rng;
+use nix::sys::signal::Signal;
+use weft_testbed::programs::{self, Object};
+use weft_testbed::{Backend, Process, UdpTenant, Wire, eventually};
+
+pub const ECHO: &str = "192.0.2.2:7";
+pub const TCP: &str = "192.0.2.4:80";
+
+type Disturbance = (&'static str, fn(&mut Site, &mut Rng));
+
+pub const DISTURBANCES: [Disturbance; 8] = [
+    ("protocol replaced by its guest", Site::replace_protocol),
+    ("function of a chain replaced", Site::replace_function),
+    ("program loaded and unloaded", Site::load_and_unload),
+    ("chain rewired", Site::rewire),
+    ("weight changed", Site::reweigh),
+    ("config reloaded", |site, _| _ = site.backend.weft("reload")),
+    ("tenant added and removed", Site::visit),
+    ("guest rebooted", Site::reboot),
+];
+pub const RESTARTS: [Disturbance; 2] = [
+    ("backend killed", |site, _| site.restart(Signal::SIGKILL)),
+    ("backend stopped", |site, _| site.restart(Signal::SIGTERM)),
+];
+
+pub struct Site {
+    pub backend: Backend,
+    pub wire: Wire,
+    /// Counts the beginnings and the ends of restarts, so it is odd during one.
+    pub restarts: Arc<AtomicU64>,
+    pub doing: &'static str,
+    echo: Process,
+    rebooting: Process,
+    counter: Object,
+    scratch: tempfile::TempDir,
+    log: String,
+}
+
+impl Site {
+    pub fn open() -> Self {
+        let (wire, counter) = (Wire::lay(), programs::compile("counter", ""));
+        let function =
+            |name| format!("[[tenant.function]]\nname = '{name}'\nobject = '{counter}'\n");
+        let config = [
+            "workers = 2\n[observe]\nmetrics = 'off'\n",
+            Wire::PORT,
+            &Wire::tenant("echo", 2),
+            "ingress = 'first -> second'\n",
+            &function("first"),
+            &function("second"),
+            &Wire::tenant("udp", 3),
+            &Wire::tenant("tcp", 4),
+            &Wire::tenant("rebooting", 5),
+        ];
+        let backend = Backend::start_in(&wire.host, &config.concat());
+        Self {
+            echo: backend.echo("echo"),
+            rebooting: backend.echo("rebooting"),
+            backend,
+            wire,
+            restarts: Arc::default(),
+            doing: "",
+            counter,
+            scratch: tempfile::tempdir().expect("a temporary folder"),
+            log: String::new(),
+        }
+    }
+
+    /// Bytes past its end make an object new to the cache, so that it is compiled and later freed.
+    fn version_of(&self, object: &[u8], random: &mut Rng) -> PathBuf {
+        let version = if random.bool() { random.u64(..) } else { 0 };
+        let path = self.scratch.path().join("version.o");
+        std::fs::write(&path, [object, &version.to_le_bytes()].concat()).expect("there is room");
+        path
+    }
+
+    fn replace_protocol(&mut self, random: &mut Rng) {
+        let path = self.version_of(weft_protos::udp::OBJECT, random);
+        let command = format!("replace udp {}", path.display());
+        self.echo.type_line(&command);
+        self.echo.expect("done:");
+        self.echo.log.clear();
+    }
+
+    fn replace_function(&mut self, random: &mut Rng) {
+        let path = self.version_of(&self.counter.bytes, random);
+        let name = ["first", "second"][random.usize(..2)];
+        let command = format!("function set echo {name} --object {}", path.display());
+        self.backend.weft(&command);
+    }
+
+    fn load_and_unload(&mut self, random: &mut Rng) {
+        let tenant = ["echo", "udp", "tcp"][random.usize(..3)];
+        for _ in 0..2 {
+            let path = self.version_of(&self.counter.bytes, random);
+            let command = format!("program load {tenant} {}", path.display());
+            self.backend.weft(&command);
+        }
+        self.backend.weft(&format!("program rollback {tenant}"));
+        self.backend.weft(&format!("program unload {tenant}"));
+    }
+
+    /// Every one of these has `first`, whose count is checked at the end.
+    fn rewire(&mut self, random: &mut Rng) {
+        let chain = ["first", "first->second", "second->first"][random.usize(..3)];
+        let command = format!("tenant set echo ingress={chain}");
+        self.backend.weft(&command);
+    }
+
+    fn reweigh(&mut self, random: &mut Rng) {
+        let tenant = ["echo", "udp", "tcp"][random.usize(..3)];
+        let command = format!("tenant set {tenant} weight={}", random.u32(1..=8));
+        self.backend.weft(&command);
+    }
+
+    fn visit(&mut self, _: &mut Rng) {
+        let command = "tenant add visitor port=uplink addresses=192.0.2.6/24";
+        self.backend.weft(command);
+        let mut visitor = UdpTenant::new(self.backend.device("visitor"), 0);
+        assert_eq!(visitor.round_trip(ECHO, b"passing"), b"passing");
+        self.backend.weft("tenant remove visitor");
+    }
+
+    fn reboot(&mut self, _: &mut Rng) {
+        self.rebooting.stop(Signal::SIGKILL);
+        self.rebooting = self.backend.echo("rebooting");
+        let (socket, mut answer) = (self.wire.linux.udp("192.0.2.1:0"), [0; 16]);
+        (socket.send_to(b"back", "192.0.2.5:7")).expect("there is a route");
+        let length = socket.recv(&mut answer).expect("the new guest answers");
+        assert_eq!(&answer[..length], b"back");
+    }
+
+    fn restart(&mut self, signal: Signal) {
+        self.restarts.fetch_add(1, SeqCst);
+        self.backend.process.stop(signal);
+        self.check_log();
+        self.backend.restart();
+        for tenant in ["echo", "udp", "tcp", "rebooting"] {
+            eventually(&format!("{tenant} runs again"), || {
+                self.backend.status(tenant)["state"] == "running"
+            });
+        }
+        self.restarts.fetch_add(1, SeqCst);
+    }
+
+    /// How many packets the chain's function `first` has counted, through all its versions.
+    pub fn counted(&self) -> u64 {
+        let dump = (self.backend).weft("map dump echo tallies --place operator/first");
+        let entry: serde_json::Value = serde_json::from_str(&dump).expect("a dump is JSON");
+        entry["value"]["packets"].as_u64().expect("it has a count")
+    }
+
+    pub fn check_log(&mut self) {
+        let process = &mut self.backend.process;
+        let panic = process.look_for("panicked", Duration::ZERO);
+        assert_eq!(panic, None, "after: {}", self.doing);
+        self.log.push_str(&std::mem::take(&mut process.log));
+    }
+
+    pub fn last_words(&self) -> String {
+        let lines = Vec::from_iter(self.log.lines());
+        lines[lines.len().saturating_sub(20)..].join("\n")
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("--- during: {}\n{}", self.doing, self.last_words());
+        }
+    }
+}

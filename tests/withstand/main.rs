@@ -1,6 +1,8 @@
 //! The backend's sandbox, its limits, and guests that misbehave.
 
 mod limits;
+mod misbehaving;
+mod rogue;
 mod sandbox;
 
 /// Fails unless `text` has every one of `parts`.

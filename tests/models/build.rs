@@ -1,0 +1,47 @@
+//! Copies functions out of the product, so that the models run its own text over loom's atomics.
+
+use std::path::Path;
+
+/// The file to write, what goes around the functions, their source and their names.
+const COPIES: [(&str, &str, &str, &[&str]); 3] = [
+    (
+        "alarm.rs",
+        "impl Alarm",
+        "dataplane/src/sleep.rs",
+        &["set_asleep", "wake", "announce_job", "take_job"],
+    ),
+    (
+        "sender.rs",
+        "impl Sender<'_>",
+        "guest-driver/src/queues.rs",
+        &["must_kick"],
+    ),
+    (
+        "lane.rs",
+        "impl Lane<'_>",
+        "dataplane/src/lane/guest.rs",
+        &["set_host_sleeps"],
+    ),
+];
+
+/// Relies on rustfmt, which puts the closing brace under the first word.
+fn function<'t>(text: &'t str, name: &str) -> Option<&'t str> {
+    let start = text[..text.find(&format!("fn {name}("))?].rfind('\n')? + 1;
+    let text = &text[start..];
+    let end = format!("\n{}}}\n", &text[..text.len() - text.trim_start().len()]);
+    Some(&text[..text.find(&end)? + end.len()])
+}
+
+fn main() -> std::io::Result<()> {
+    let out = std::env::var_os("OUT_DIR").expect("cargo runs this");
+    for (file, around, source, names) in COPIES {
+        println!("cargo::rerun-if-changed=../../{source}");
+        let text = std::fs::read_to_string(format!("../../{source}"))?;
+        let copy = |name: &&str| {
+            function(&text, name).unwrap_or_else(|| panic!("{source} has no function `{name}`"))
+        };
+        let body = String::from_iter(names.iter().map(copy)).replace("std::sync::atomic::", "");
+        std::fs::write(Path::new(&out).join(file), format!("{around} {{\n{body}}}"))?;
+    }
+    Ok(())
+}

@@ -27,6 +27,8 @@ mod config;
 mod device;
 mod doctor;
 mod endpoint;
+#[doc(hidden)]
+pub mod fuzz;
 mod host;
 mod hypervisor;
 mod observe;

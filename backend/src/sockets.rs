@@ -2,19 +2,19 @@
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt, lchown};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use nix::errno::Errno;
 use nix::sys::socket::{
-    AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, connect, listen, socket,
+    AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, listen, socket,
 };
 
 use crate::config::Access;
+use crate::sandbox::Errand;
 
 /// How long a backend that was just killed may take to let go of the folder.
 const DYING: Duration = Duration::from_secs(1);
@@ -48,10 +48,16 @@ pub fn open_folder(folder: &Path) -> Result<File> {
 
 /// False only if it is certain that nobody listens.
 pub fn is_live(path: &Path) -> bool {
-    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-    let probe = socket(AddressFamily::Unix, SockType::Stream, flags, None);
-    let outcome = probe.and_then(|probe| connect(probe.as_raw_fd(), &UnixAddr::new(path)?));
-    !matches!(outcome, Err(Errno::ECONNREFUSED | Errno::ENOENT))
+    // An errand follows no link.
+    let is_link = path.is_symlink();
+    let path = path
+        .canonicalize()
+        .ok()
+        .filter(|_| is_link)
+        .unwrap_or(path.into());
+    let failure = Errand::Knock(path.into()).run().err();
+    let errno = failure.and_then(|error| error.raw_os_error());
+    !matches!(errno, Some(libc::ECONNREFUSED | libc::ENOENT))
 }
 
 fn clear_the_way(path: &Path) -> Result<()> {
@@ -73,9 +79,13 @@ fn clear_the_way(path: &Path) -> Result<()> {
 /// Gives a socket its owner, group and mode.
 pub fn grant(path: &Path, access: &Access) -> Result<()> {
     let (owner, group) = access.ids()?;
-    let granted = lchown(path, owner, group)
-        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(access.bits())));
-    granted.with_context(|| {
+    let errand = Errand::Grant {
+        socket: path.into(),
+        owner,
+        group,
+        mode: access.bits(),
+    };
+    errand.run().map(drop).with_context(|| {
         format!(
             "cannot give {} its `socket_owner` and `socket_group`: run as root, or as a member of \
              that group",

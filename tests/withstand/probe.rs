@@ -6,6 +6,8 @@
 
 use std::io;
 use std::net::UdpSocket;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
@@ -35,6 +37,14 @@ fn probe() {
         ("remove", std::fs::remove_file(folder.join("secret"))),
         ("run", Command::new(folder.join("true")).status().map(drop)),
         ("network", UdpSocket::bind("127.0.0.1:0").map(drop)),
+        (
+            "connect",
+            UnixStream::connect(folder.join("socket")).map(drop),
+        ),
+        (
+            "chmod",
+            std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o700)),
+        ),
         ("signal", signal.map_err(Into::into)),
         ("unshare", unshare(CloneFlags::empty()).map_err(Into::into)),
         ("code", map_writable_code()),

@@ -11,7 +11,7 @@ use weft_testbed::{Backend, UdpTenant, Wire, binary, programs};
 use crate::assert_says;
 
 const BY_LANDLOCK: [&str; 5] = ["read", "list", "write", "remove", "run"];
-const BY_SECCOMP: [&str; 4] = ["network", "signal", "unshare", "code"];
+const BY_SECCOMP: [&str; 6] = ["network", "connect", "chmod", "signal", "unshare", "code"];
 
 /// On a kernel without it, the log must say so, and the rest must hold.
 fn has_landlock(backend: &Backend) -> bool {
@@ -27,6 +27,7 @@ fn allowed(top: &str, prepare: fn(&mut Command)) -> (Backend, Vec<&'static str>)
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().to_owned();
     fs::write(path.join("secret"), "").unwrap();
+    let _listener = std::os::unix::net::UnixListener::bind(path.join("socket")).unwrap();
     std::os::unix::fs::symlink("/usr/bin/true", path.join("true")).unwrap();
     let mut backend = Backend::start_with(&Backend::pair_config(top, ""), move || {
         let mut command = Command::new(binary("weft-probe"));
@@ -34,7 +35,7 @@ fn allowed(top: &str, prepare: fn(&mut Command)) -> (Backend, Vec<&'static str>)
         command
     });
     let text = "#include \"xdp.h\"\nstatic long (*probe)(void) = (void *)0x10000;
-        SEC(\"xdp\") int f(struct xdp_md *ctx) { probe(); return XDP_PASS; }";
+        SEC(\"xdp\") int f(void) { probe(); return XDP_PASS; }";
     let object = programs::compile_text(text, "");
     backend.weft(&format!("program load a {object}"));
     let mut a = UdpTenant::new(backend.device("a"), 7);
@@ -102,7 +103,7 @@ fn every_thread_is_confined_and_no_code_is_writable() {
     let statuses = Vec::from_iter(statuses);
     assert_says(statuses.concat(), &["weft-worker1", "intr"]);
     for status in statuses {
-        let sets = ["CapPrm", "CapEff", "CapBnd"].map(|set| format!("{set}:\t000000000000000b"));
+        let sets = ["CapPrm", "CapEff", "CapBnd"].map(|set| format!("{set}:\t0000000000000002"));
         assert_says(&status, &sets.each_ref().map(String::as_str));
         assert_says(&status, &["NoNewPrivs:\t1", "Seccomp:\t2"]);
     }

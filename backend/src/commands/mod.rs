@@ -10,7 +10,7 @@ mod inspect;
 mod launch;
 mod manual;
 mod new;
-mod pcap;
+pub mod pcap;
 mod replay;
 mod serve;
 mod status;

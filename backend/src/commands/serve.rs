@@ -108,7 +108,7 @@ impl Serve {
             config.worker_count(),
             config.runtime_dir.display()
         );
-        let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
+        let _ = crate::sandbox::notify("READY=1");
         loop {
             match signals.wait()? {
                 Signal::SIGHUP => reload(&host),

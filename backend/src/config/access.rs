@@ -1,8 +1,9 @@
 //! Who may open a tenant's socket.
 
 use anyhow::{Context, Result};
-use nix::unistd::{Group, User};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::sandbox::Errand;
 
 /// A user or a group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,8 +60,8 @@ impl Account {
 impl Access {
     /// The owner's and the group's, where one is set.
     pub fn ids(&self) -> Result<(Option<u32>, Option<u32>)> {
-        let user = |name: &str| Some(User::from_name(name).ok()??.uid.as_raw());
-        let group = |name: &str| Some(Group::from_name(name).ok()??.gid.as_raw());
+        let user = |name: &str| Errand::User(name.into()).run().ok();
+        let group = |name: &str| Errand::Group(name.into()).run().ok();
         let owner = self.owner.as_ref().map(|owner| owner.id("user", user));
         let group = self.group.as_ref().map(|own| own.id("group", group));
         Ok((owner.transpose()?, group.transpose()?))

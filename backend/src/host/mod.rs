@@ -55,6 +55,7 @@ impl Host {
     ) -> Result<(Arc<Self>, Remover)> {
         let (file, admission) = (file.clone().with_files()?, file.admission);
         certificate::public_keys(&[admission.trusted_keys, admission.revoked_keys].concat())?;
+        sandbox::prepare(&file, &endpoints).context("the process weft-keeper did not start")?;
         let (sockets, remover) = Sockets::claim(&file.runtime_dir)?;
         let unwritable = format!(
             "cannot keep state in {}: set `runtime_dir` to a folder that this user can write",

@@ -24,7 +24,7 @@ const FREE: &[&[c_long]] = &[
       SYS_restart_syscall, SYS_timerfd_settime, SYS_io_setup, SYS_io_submit, SYS_io_getevents,
       SYS_io_destroy],
     // Sockets.
-    &[SYS_accept, SYS_accept4, SYS_bind, SYS_listen, SYS_connect, SYS_shutdown, SYS_sendto,
+    &[SYS_accept, SYS_accept4, SYS_bind, SYS_listen, SYS_shutdown, SYS_sendto,
       SYS_sendmsg, SYS_sendmmsg, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_getsockname,
       SYS_getpeername, SYS_getsockopt, SYS_setsockopt],
     // Files, as far as Landlock lets them.
@@ -32,7 +32,7 @@ const FREE: &[&[c_long]] = &[
       SYS_access, SYS_faccessat, SYS_faccessat2, SYS_readlink, SYS_readlinkat, SYS_getdents64,
       SYS_getcwd, SYS_mkdir, SYS_mkdirat, SYS_rmdir, SYS_unlink, SYS_unlinkat, SYS_rename,
       SYS_renameat, SYS_renameat2, SYS_ftruncate, SYS_fallocate, SYS_fsync, SYS_fdatasync,
-      SYS_flock, SYS_utimensat, SYS_lchown],
+      SYS_flock, SYS_utimensat],
     // Memory.
     &[SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_get_mempolicy],
     // Threads and signals.
@@ -87,7 +87,6 @@ fn limited() -> Vec<(c_long, Vec<(u8, SeccompCmpOp, u64)>)> {
         (SYS_prlimit64, one_of(0, &[0])),
         (SYS_setpriority, one_of(1, &[0])),
         (SYS_prctl, one_of(0, &settings.map(|it| it as u64))),
-        (SYS_chmod, vec![without(1, 0o7000)]),
         (SYS_ioctl, ioctls),
         (SYS_bpf, one_of(0, &MAP_COMMANDS)),
     ]

@@ -11,36 +11,21 @@ use landlock::{
 };
 
 use crate::config::Config;
-use crate::endpoint::{Endpoint, Endpoints};
+use crate::endpoint::Endpoints;
 
-/// What the C library reads, for the compiler's child and to look up users and groups.
-const SYSTEM: [&str; 18] = [
+/// What the C library and the loader read.
+const SYSTEM: [&str; 11] = [
     "/dev/urandom",
     "/dev/zero",
     "/etc/ld.so.cache",
     "/etc/localtime",
-    "/etc/nsswitch.conf",
-    "/etc/userdb",
     "/lib",
     "/lib64",
     "/proc/self",
-    "/run/userdb",
     "/sys/devices/system/cpu",
     "/usr/lib",
     "/usr/lib64",
     "/usr/local/lib",
-    "/var/lib/extrausers",
-    "/var/lib/sss/mc",
-    "/etc/group",
-    "/etc/passwd",
-];
-/// The sockets of the services that know users and groups.
-const DIRECTORIES: [&str; 5] = [
-    "/run/nscd",
-    "/run/nslcd",
-    "/run/samba/winbindd",
-    "/run/systemd/userdb",
-    "/var/lib/sss/pipes",
 ];
 
 /// A rule holds for an inode, and editors replace files: so a file is reached by its folder. A
@@ -90,14 +75,11 @@ fn is_loader(library: &&PathBuf) -> bool {
 pub fn rules(config_file: &Path, config: &Config, endpoints: &Endpoints) -> Result<OwnedFd> {
     let read = make_bitflags!(AccessFs::{ReadFile | ReadDir});
     let run = read | AccessFs::Execute;
-    let listen = make_bitflags!(AccessFs::{MakeSock | RemoveFile | ResolveUnix});
+    let listen = make_bitflags!(AccessFs::{MakeSock | RemoveFile});
     let write =
         make_bitflags!(AccessFs::{WriteFile | Truncate | MakeReg | MakeDir | RemoveDir | Refer});
     let own = read | listen | write;
-    let sockets = endpoints.values().filter_map(|endpoint| match endpoint {
-        Endpoint::Path(path) => Some(path),
-        _ => None,
-    });
+    let sockets = super::other_sockets(endpoints);
     let sockets = sockets.filter_map(|path| std::path::absolute(path).ok());
     let sockets = sockets.map(|path| path.with_file_name(""));
     let libraries = libraries();
@@ -118,7 +100,6 @@ pub fn rules(config_file: &Path, config: &Config, endpoints: &Endpoints) -> Resu
     if manager.as_ref().is_none_or(|path| path.is_absolute()) {
         ruleset = ruleset.scope(Scope::AbstractUnixSocket)?;
     }
-    let services = DIRECTORIES.iter().map(PathBuf::from).chain(manager);
     let ruleset = ruleset
         .create()?
         .add_rules(path_beneath_rules([&config.runtime_dir], own))?
@@ -129,6 +110,6 @@ pub fn rules(config_file: &Path, config: &Config, endpoints: &Endpoints) -> Resu
         .add_rules(path_beneath_rules(loader, run))?
         .add_rules(path_beneath_rules(["/proc/self/exe"], run))?
         .add_rules(path_beneath_rules(["/dev/null"], read | write))?
-        .add_rules(path_beneath_rules(services, AccessFs::ResolveUnix))?;
+        .add_rules(path_beneath_rules(manager, AccessFs::ResolveUnix))?;
     Option::from(ruleset).context("the kernel made no rules")
 }

@@ -1,36 +1,72 @@
 //! Confines a backend whose ports are open, before it serves any tenant.
 //!
 //! `files` says what it may open, and `calls` what it may ask of the kernel. `threads` brings each
-//! thread under the first, and takes its capabilities. What the host lacks is logged and left out.
+//! thread under the first, and takes its capabilities. The `keeper` runs its few errands outside.
+//! What the host lacks is logged and left out.
 
 mod calls;
 mod files;
+mod keeper;
 mod threads;
 
 use std::io;
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub use self::keeper::Errand;
 pub use self::threads::keep_capabilities;
 use crate::config::Config;
-use crate::endpoint::Endpoints;
+use crate::endpoint::{Endpoint, Endpoints};
 
-const CAP_CHOWN: u64 = 1 << 0;
 const CAP_DAC_OVERRIDE: u64 = 1 << 1;
-const CAP_FOWNER: u64 = 1 << 3;
 const CAP_BPF: u64 = 1 << 39;
 
 static HIDES_FILES: AtomicBool = AtomicBool::new(false);
+
+/// The tenants' sockets that are to be made outside `runtime_dir`.
+fn other_sockets(endpoints: &Endpoints) -> impl Iterator<Item = &PathBuf> {
+    endpoints.values().filter_map(|endpoint| match endpoint {
+        Endpoint::Path(path) => Some(path),
+        _ => None,
+    })
+}
+
+/// Comes first of all, and [`enter`] once the ports are open.
+pub fn prepare(config: &Config, endpoints: &Endpoints) -> io::Result<()> {
+    let remit = keeper::Remit {
+        folder: config.runtime_dir.clone(),
+        others: other_sockets(endpoints).cloned().collect(),
+    };
+    match config.sandbox.enabled {
+        true => keeper::start(&remit),
+        false => Ok(()),
+    }
+}
+
+/// Sends a line to the service manager, if there is one. The usual library would `connect`.
+pub fn notify(line: &str) -> io::Result<()> {
+    let Some(name) = std::env::var_os("NOTIFY_SOCKET") else {
+        return Ok(());
+    };
+    let address = match name.as_encoded_bytes() {
+        [b'@', rest @ ..] => SocketAddr::from_abstract_name(rest)?,
+        _ => SocketAddr::from_pathname(&name)?,
+    };
+    let message = format!("{line}\n");
+    (UnixDatagram::unbound()?.send_to_addr(message.as_bytes(), &address)).map(drop)
+}
 
 /// It cannot be undone. `config` is what `config_file` holds.
 pub fn enter(config_file: &Path, config: &Config, endpoints: &Endpoints) {
     if !config.sandbox.enabled {
         return log::warn!("the sandbox is off, as the config asks");
     }
-    // Tenants' sockets are given to other users, and must then still be probed and changed.
-    let mut kept = CAP_CHOWN | CAP_DAC_OVERRIDE | CAP_FOWNER;
+    // The config and `runtime_dir` may be another user's. Landlock still says what is in reach.
+    let mut kept = CAP_DAC_OVERRIDE;
     // Before Linux 5.19, even an open map of an AF_XDP port cannot be changed without it.
     if config.ports.iter().any(|port| port.af_xdp.is_some()) {
         kept |= CAP_BPF;

@@ -50,6 +50,8 @@ pub struct Site {
 impl Site {
     pub fn open() -> Self {
         let (wire, counter) = (Wire::lay(), programs::compile("counter", ""));
+        let mut ethtool = wire.linux.command("ethtool");
+        weft_testbed::run(ethtool.args(["-K", "linux0", "tso", "off"]));
         let function =
             |name| format!("[[tenant.function]]\nname = '{name}'\nobject = '{counter}'\n");
         let config = [

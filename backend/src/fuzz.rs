@@ -1,0 +1,82 @@
+//! The backend's private parsers, for the targets in `fuzz/`. Each says whether it took its input,
+//! and panics if what it made of it is not sound.
+
+use std::path::Path;
+
+use ed25519_dalek::SigningKey;
+use weft_admission::Type;
+
+use crate::certificate::{self, Certified};
+use crate::chain::Graph;
+use crate::config::Config;
+use crate::host::Host;
+use crate::hypervisor::{Attachment, Hypervisor};
+use crate::operator::State;
+use crate::{Provider, values};
+
+/// Starts a backend in this process, for the parsers that sit behind its sockets.
+pub fn serve(file: &Path) -> anyhow::Result<()> {
+    let (config, provider) = (Config::read(file)?, Provider::default());
+    Host::start(file.into(), config, provider, Default::default()).map(std::mem::forget)
+}
+
+/// A config that is taken can be printed, and read back as the same.
+pub fn config(file: &Path) -> bool {
+    let Ok(config) = Config::read(file) else {
+        return false;
+    };
+    let printed = toml::to_string(&config).expect("it can be printed");
+    std::fs::write(file, &printed).expect("there is room");
+    let again = Config::read(file).expect("what was printed can be read");
+    assert_eq!(toml::to_string(&again).ok(), Some(printed));
+    true
+}
+
+pub fn stored_state(runtime_dir: &Path) -> bool {
+    let state = State::open(runtime_dir).expect("there is room");
+    state.read().is_ok_and(|mut it| it.config.finish().is_ok())
+}
+
+pub fn chain(text: &str) -> bool {
+    Graph::parse(text, &["a", "b", "c", "d"]).is_ok()
+}
+
+pub fn certify(object: &[u8]) -> Vec<u8> {
+    certificate::sign(object, 1, &SigningKey::from_bytes(&[1; 32]))
+}
+
+/// Only what [`certify`] made is taken.
+pub fn certificate(file: &[u8]) -> bool {
+    let opened = Certified::open(file);
+    opened
+        .inspect(|it| assert_eq!(certify(it.object), file))
+        .is_ok()
+}
+
+pub fn keys(file: &Path) -> bool {
+    certificate::public_keys(&[file.into()]).is_ok() | certificate::secret_key(file).is_ok()
+}
+
+pub fn capture_file(file: &Path) -> bool {
+    crate::commands::pcap::read(file, |_, _| Ok(())).is_ok()
+}
+
+/// Adding a device twice is the same as adding it once.
+pub fn libvirt_domain(config: &Path, text: &str) -> bool {
+    let config = Config::read(config).expect("the config is sound");
+    config.tenants.iter().all(|tenant| {
+        let hypervisor = (Hypervisor::StockQemu, "7.2".parse().expect("a version"));
+        let device = Attachment::new(&config, &tenant.name, hypervisor, None).expect("a device");
+        let once = device.add_to_domain(text.into());
+        once.inspect(|it| assert_eq!(device.add_to_domain(it.clone()).ok().as_ref(), Some(it)))
+            .is_ok()
+    })
+}
+
+/// Whatever a value of this type holds can be shown, and text can be written over it.
+pub fn map_value(layout: &Type, text: &str) -> bool {
+    let mut bytes = vec![0xa5; layout.size() as usize];
+    let is_taken = values::encode(layout, &values::parse(text), &mut bytes).is_ok();
+    values::decode(layout, &bytes);
+    is_taken
+}

@@ -1,0 +1,182 @@
+//! A small process outside the sandbox, for the few things that the backend must not be able to do
+//! at large: giving a socket away, seeing whether one is in use, and looking up users.
+//!
+//! It trusts nothing that it is asked, touches only the backend's own sockets, and ends with it.
+#![allow(unsafe_code)]
+
+use std::ffi::OsString;
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt, chown};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, OnceLock};
+
+use nix::errno::Errno;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
+use nix::unistd::{ForkResult, Group, User, fork};
+use serde::{Deserialize, Serialize};
+
+static KEEPER: OnceLock<Mutex<BufReader<UnixStream>>> = OnceLock::new();
+
+#[derive(Serialize, Deserialize)]
+pub enum Errand {
+    User(String),
+    Group(String),
+    /// Connects to a socket, and hangs up.
+    Knock(OsString),
+    Grant {
+        socket: OsString,
+        owner: Option<u32>,
+        group: Option<u32>,
+        mode: u32,
+    },
+}
+
+/// The sockets that are the backend's.
+pub struct Remit {
+    pub folder: PathBuf,
+    pub others: Vec<PathBuf>,
+}
+
+impl Remit {
+    fn covers(&self, errand: &Errand) -> bool {
+        let (Errand::Knock(socket) | Errand::Grant { socket, .. }) = errand else {
+            return true;
+        };
+        let path = Path::new(socket);
+        let is_inside = |name| self.folder.join(name).as_os_str() == socket;
+        path.file_name().is_some_and(is_inside) || self.others.iter().any(|other| other == path)
+    }
+}
+
+/// The socket itself and no link to one, and a path that stays with it whatever is renamed.
+fn pin(socket: &OsString) -> io::Result<(File, PathBuf)> {
+    let flags = libc::O_PATH | libc::O_NOFOLLOW;
+    let file = File::options()
+        .read(true)
+        .custom_flags(flags)
+        .open(socket)?;
+    if !file.metadata()?.file_type().is_socket() {
+        return Err(Errno::ECONNREFUSED.into());
+    }
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    Ok((file, path.into()))
+}
+
+impl Errand {
+    /// Returns the number of a user or a group. Without a keeper, this process does it.
+    pub fn run(&self) -> io::Result<u32> {
+        let Some(keeper) = KEEPER.get() else {
+            return self.perform();
+        };
+        let (mut keeper, mut reply) = (crate::lock(keeper), String::new());
+        let request = serde_json::to_string(self)? + "\n";
+        let _ = keeper.get_mut().write_all(request.as_bytes());
+        let _ = keeper.read_line(&mut reply);
+        let reply: Result<u32, i32> = serde_json::from_str(&reply).map_err(|_| {
+            log::error!("the process weft-keeper has died: restart the backend to change tenants");
+            io::Error::other("the process weft-keeper has died")
+        })?;
+        reply.map_err(io::Error::from_raw_os_error)
+    }
+
+    fn perform(&self) -> io::Result<u32> {
+        match self {
+            Self::User(name) => Ok(User::from_name(name)?.ok_or(Errno::ENOENT)?.uid.as_raw()),
+            Self::Group(name) => Ok(Group::from_name(name)?.ok_or(Errno::ENOENT)?.gid.as_raw()),
+            Self::Knock(path) => {
+                let (_file, path) = pin(path)?;
+                let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+                let probe = socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
+                connect(probe.as_raw_fd(), &UnixAddr::new(&path)?)?;
+                Ok(0)
+            }
+            Self::Grant {
+                socket,
+                owner,
+                group,
+                mode,
+            } => {
+                let (_file, path) = pin(socket)?;
+                chown(&path, *owner, *group)?;
+                fs::set_permissions(&path, Permissions::from_mode(mode & 0o777)).map(|()| 0)
+            }
+        }
+    }
+}
+
+fn serve(mut stream: &UnixStream, remit: &Remit) -> io::Result<()> {
+    let _ = nix::sys::prctl::set_name(c"weft-keeper");
+    for line in BufReader::new(stream).lines() {
+        let errand = serde_json::from_str(&line?)?;
+        let outcome = match remit.covers(&errand) {
+            true => errand.perform(),
+            false => Err(Errno::EPERM.into()),
+        };
+        let reply = outcome.map_err(|error| error.raw_os_error().unwrap_or(libc::EIO));
+        stream.write_all((serde_json::to_string(&reply)? + "\n").as_bytes())?;
+    }
+    Ok(())
+}
+
+/// Call it while the process is small, and has no thread that looks up users.
+pub fn start(remit: &Remit) -> io::Result<()> {
+    let (ours, theirs) = UnixStream::pair()?;
+    // SAFETY: the child takes no lock but the C library's, which `fork` leaves usable.
+    if let ForkResult::Parent { .. } = unsafe { fork() }? {
+        let _ = KEEPER.set(Mutex::new(BufReader::new(ours)));
+        return Ok(());
+    }
+    let kept = theirs.as_raw_fd();
+    let open = fs::read_dir("/proc/self/fd")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let open = open.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let open = Vec::from_iter(open.chain([ours.as_raw_fd()]).filter(|&it| it != kept));
+    // SAFETY: the child never returns to whatever owns those descriptors.
+    unsafe {
+        open.into_iter().for_each(|it| _ = libc::close(it));
+        libc::_exit(serve(&theirs, remit).is_err().into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    #[test]
+    fn only_the_backends_own_sockets_are_touched() {
+        let remit = Remit {
+            folder: "/run/weft".into(),
+            others: vec!["/srv/given.sock".into()],
+        };
+        for (path, is_covered) in [
+            ("/run/weft/a.sock", true),
+            ("/srv/given.sock", true),
+            ("/srv/other.sock", false),
+            ("/run/weft/../a.sock", false),
+            ("/run/weft/..", false),
+            ("/run/weft/below/a.sock", false),
+            ("/run/weft/link/.", false),
+        ] {
+            assert_eq!(
+                remit.covers(&Errand::Knock(path.into())),
+                is_covered,
+                "{path}"
+            );
+        }
+
+        let folder = tempfile::tempdir().unwrap();
+        let [socket, link, file] = ["socket", "link", "file"].map(|it| folder.path().join(it));
+        let _listener = UnixListener::bind(&socket).unwrap();
+        std::os::unix::fs::symlink(&socket, &link).unwrap();
+        fs::write(&file, "").unwrap();
+        let pinned = [socket, link, file].map(|path| pin(&path.into()).is_ok());
+        assert_eq!(pinned, [true, false, false]);
+    }
+}

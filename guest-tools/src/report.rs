@@ -83,7 +83,7 @@ impl Question {
 
     /// Nothing if no `weft-guest` holds the device.
     fn ask_holder(self, tenant: &Tenant) -> Result<Option<String>> {
-        let Ok(mut holder) = UnixStream::connect_addr(&self.address(tenant)?) else {
+        let Ok(holder) = UnixStream::connect_addr(&self.address(tenant)?) else {
             return Ok(None);
         };
         let owner = socket_peercred(&holder)?.uid;

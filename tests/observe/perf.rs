@@ -48,7 +48,9 @@ fn perf_names_a_handler() -> Completion {
     assert!(backend.weft("perf-map").contains(&map.0));
     eventually("the handler is the hottest function", || {
         run(&mut perf(folder, &record));
-        let report = run(&mut perf(folder, "report --stdio -q --sort symbol"));
+        // It fails if there was no sample.
+        let report = perf(folder, "report -i perf.data --stdio -q --sort symbol").output();
+        let report = String::from_utf8(report.unwrap().stdout).unwrap();
         report.lines().next().is_some_and(|it| it.contains(&name))
     });
     stream.finish();

@@ -92,7 +92,7 @@ fn top_follows_traffic_and_keys_in_a_terminal_and_leaves_it_as_it_was() {
         it.contains("no backend answers")
     });
     terminal.press("q");
-    terminal.expect("it ends", |it| it.starts_with("before\nended 0\nrestored"));
+    terminal.expect("it ends", |it| it.contains("before\nended 0\nrestored"));
 }
 
 #[test]

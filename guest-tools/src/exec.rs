@@ -1,7 +1,6 @@
 //! `weft-guest exec`: finds or starts the tenant's agent, and then becomes the program.
 
 use std::ffi::{OsStr, OsString};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -31,19 +30,7 @@ pub struct Exec {
 
 /// An abstract address: it goes when the agent does, and only one process can bind it.
 fn agent_name(tenant: &Tenant) -> Result<String> {
-    let Some(socket) = &tenant.socket else {
-        return Ok(format!(
-            "weft-agent-{}",
-            tenant.pci.as_deref().unwrap_or("first")
-        ));
-    };
-    let path = socket.canonicalize().with_context(|| {
-        let socket = socket.display();
-        format!("cannot find {socket}; check that `weft serve` runs with this tenant")
-    })?;
-    let mut digest = DefaultHasher::new();
-    path.as_os_str().as_bytes().hash(&mut digest);
-    Ok(format!("weft-agent-{:016x}", digest.finish()))
+    Ok(format!("weft-agent-{}", tenant.identity()?))
 }
 
 fn enter(agent: &OwnedFd) -> Result<Option<Reply>> {

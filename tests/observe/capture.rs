@@ -149,3 +149,15 @@ fn captures_are_few_and_one_whose_client_vanishes_leaves_nothing() {
         );
     }
 }
+
+#[test]
+fn a_capture_ends_in_order_when_its_tenant_is_removed() {
+    let backend = Backend::pair("", "");
+    let _b = backend.device("b");
+    let (mut capture, _) = start(&backend, "b", "--tenant b");
+    let mut a = UdpTenant::new(backend.device("a"), 0);
+    a.send("10.0.0.2:9", b"last");
+    backend.expect_count("b", "received", 1);
+    backend.weft("tenant remove b");
+    assert_eq!(totals(&mut capture), [1, 0]);
+}

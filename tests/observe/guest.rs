@@ -73,3 +73,15 @@ fn weft_guest_asks_the_process_that_holds_the_device_or_else_opens_it() {
     let counters: serde_json::Value = serde_json::from_str(&counters).unwrap();
     assert_eq!(counters["received"], 3);
 }
+
+#[test]
+fn the_agent_answers_while_an_unmodified_program_runs() {
+    let backend = Backend::pair("", "");
+    let mut shell = backend.guest("b", "exec -- sh");
+    shell.run("true");
+    let mut a = UdpTenant::new(backend.device("a"), 0);
+    a.send("10.0.0.2:9", b"one");
+    backend.expect_count("b", "received", 1);
+    let counters = squeezed(&weft_guest(&backend, "b", "counters"));
+    assert_says(counters, &["received 1\n"]);
+}

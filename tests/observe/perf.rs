@@ -29,7 +29,8 @@ impl Drop for Map {
 fn perf_names_a_handler() -> Completion {
     let backend = Backend::pair("spin_us = 0", "unproven = 'confine'");
     let (folder, process) = (backend.folder(), backend.process.id());
-    let record = format!("record -B -N -e cpu-clock:u -F 2000 -p {process} -- sleep 0.3");
+    let record =
+        format!("record -o perf.data -B -N -e cpu-clock:u -F 2000 -p {process} -- sleep 0.3");
     if !perf(folder, &record)
         .output()
         .is_ok_and(|it| it.status.success())

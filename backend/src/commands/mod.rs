@@ -15,7 +15,7 @@ mod replay;
 mod serve;
 mod status;
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -158,7 +158,12 @@ pub fn main(provider: Provider) -> ExitCode {
         Command::PerfMap(backend) => inspect::write_perf_map(&backend, out),
         Command::Change(command) => command.run(out),
         Command::Control(command) => command.run(out),
-        Command::Certify(command) => command.run(&provider, out),
+        Command::Certify(command) => {
+            let mut said = Vec::new();
+            let run = || command.run(&provider, &mut said);
+            let outcome = weft_observe::progress::show(|| "verifying".into(), run);
+            out.write_all(&said).map_err(Into::into).and(outcome)
+        }
         Command::Child => child::serve(&provider),
     };
     let Err(error) = outcome else {

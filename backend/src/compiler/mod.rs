@@ -107,7 +107,7 @@ impl Built {
     }
 
     /// The job for its optimised image. Prevail has had its say.
-    fn final_job(&self) -> Job {
+    pub fn final_job(&self) -> Job {
         let proof = match self.proof() {
             Proof::Confined => Proof::Confined,
             _ => Proof::Certified,

@@ -29,11 +29,7 @@ impl Host {
         loop {
             let before = std::mem::take(&mut quarantined);
             for tenant in self.tenants() {
-                for trace in tenant.lanes.take_news().unwrap_or_default() {
-                    trace.lines().iter().for_each(|line| {
-                        tenant.log.log(Level::Info, format_args!("printk: {line}"))
-                    });
-                }
+                crate::observe::printk::collect(&tenant);
                 if let Some(reason) = tenant.quarantine() {
                     quarantined.insert(tenant.index);
                     if !before.contains(&tenant.index) {

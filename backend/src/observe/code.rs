@@ -2,9 +2,7 @@
 
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
-use weft_admission::Proof;
 use weft_jit::inspect::{self, Symbol};
-use weft_jit::{Options, Tier};
 
 use crate::compiler::job::Job;
 use crate::host::Tenant;
@@ -38,17 +36,5 @@ pub fn job(tenant: &Tenant, wanted: Option<&str>) -> Result<Job> {
     let Some(built) = index.map(|index| &programs[index].2.built) else {
         bail!("say which program, with --place {}", places.join(" or "))
     };
-    let proof = match built.proof() {
-        Proof::Confined => Proof::Confined,
-        _ => Proof::Certified,
-    };
-    let options = Options {
-        tier: Tier::Optimised,
-        ..built.job.options
-    };
-    Ok(Job {
-        proof,
-        options,
-        ..built.job.clone()
-    })
+    Ok(built.final_job())
 }

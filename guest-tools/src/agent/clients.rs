@@ -7,16 +7,16 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt::socket_peercred;
 use rustix::net::{self, RecvFlags, SocketFlags};
-use rustix::process::{PidfdFlags, geteuid, pidfd_open, test_kill_process};
+use rustix::process::{PidfdFlags, pidfd_open};
 use weft_abi::Plain;
 use weft_commons::message::{self, Ask, Request, Welcome};
 use weft_commons::{AGENT, MAX_MEMBERS, Protocol, Role};
 
 use super::{Agent, SOON, Source};
+use crate::report::is_trusted;
 
 /// Anybody can connect, so those that have shown nothing must not take every descriptor.
 const MOST_STRANGERS: usize = 256;
-const NOBODY: u32 = 65534;
 
 pub struct Client {
     file: OwnedFd,
@@ -37,16 +37,6 @@ pub enum Standing {
 
 pub fn bell() -> Result<OwnedFd> {
     eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-}
-
-/// In a user namespace, every user from outside it looks like `nobody`. Only the real one's
-/// processes can be signalled.
-fn is_trusted(client: &OwnedFd) -> bool {
-    socket_peercred(client).is_ok_and(|peer| {
-        let is_same = peer.uid == geteuid()
-            && (peer.uid.as_raw() != NOBODY || test_kill_process(peer.pid).is_ok());
-        peer.uid.is_root() || is_same
-    })
 }
 
 impl Agent {

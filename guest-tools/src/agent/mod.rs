@@ -29,6 +29,7 @@ use self::clients::{Client, Standing};
 use self::stack::Stack;
 pub use self::start::run;
 use crate::Stop;
+use crate::report::Window;
 
 /// How often it looks for a restarted backend, and for sockets that have vanished.
 const TICK: Duration = Duration::from_millis(100);
@@ -92,6 +93,7 @@ struct Agent {
     secret: u128,
     greeting: Vec<u8>,
     stop: Stop,
+    window: Window,
     tick_at: Instant,
     sweep_at: Instant,
     rested_at: Instant,
@@ -218,6 +220,7 @@ impl Agent {
         if is_there && self.backend.as_ref().is_none_or(|socket| socket.exists()) {
             self.heard_at = now;
         }
+        self.window.serve(self.stack.udp.device());
         self.stack.drain_members();
         self.stack.reserve_ports();
         // Whoever posted it may have been killed before it could ring.

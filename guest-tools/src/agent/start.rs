@@ -15,6 +15,7 @@ use weft_guest_driver::sharing::Descriptors;
 
 use super::stack::Stack;
 use super::{Agent, Source, TICK, clients, library, namespace};
+use crate::report::Window;
 use crate::{Stop, Tenant};
 
 const ARENA_MIB: u16 = 128;
@@ -49,6 +50,8 @@ impl Agent {
             call: shared.call.try_clone_to_owned()?,
         };
         let mut doors = vec![rustix::stdio::stdin().try_clone_to_owned()?];
+        // Its addresses belong where `exec` was started.
+        let window = Window::open(&tenant);
         let mut namespaces = Vec::new();
         if tenant.socket.is_some() {
             namespaces = namespace::create()?;
@@ -85,6 +88,7 @@ impl Agent {
             secret,
             greeting,
             stop: Stop::on_signals()?,
+            window,
             tick_at: now,
             sweep_at: now + TICK,
             rested_at: now,

@@ -135,7 +135,11 @@ fn operation(op: &Op, maps: &[MapDefinition]) -> String {
             let target = register(target, signed || from.size == 8);
             format!("{target} = *{}", pointer(from, signed))
         }
-        Op::Store { to, source } => format!("*{} = {}", pointer(to, false), operand(source, to.size == 8)),
+        Op::Store { to, source } => format!(
+            "*{} = {}",
+            pointer(to, false),
+            operand(source, to.size == 8)
+        ),
         Op::Atomic {
             atomic: kind,
             at,

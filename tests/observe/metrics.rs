@@ -60,7 +60,8 @@ fn check_dashboard(backend: &Backend, page: &str) {
     };
     let finds_something = |query: &String| {
         let expression = format!("count({query}) > bool 0");
-        json!({"expr": expression, "eval_time": "5m", "exp_samples": [{"labels": "{}", "value": 1}]})
+        let samples = json!([{"labels": "{}", "value": 1}]);
+        json!({"expr": expression, "eval_time": "5m", "exp_samples": samples})
     };
     let lines = page.lines().filter(|line| !line.starts_with('#'));
     let test = json!({"tests": [{

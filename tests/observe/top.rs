@@ -108,3 +108,24 @@ fn top_prints_plain_text_into_a_pipe() {
     );
     assert!(!text.contains('\x1b'));
 }
+
+#[test]
+fn top_ends_when_its_terminal_goes_away() {
+    let backend = Backend::pair("", "");
+    let (terminal, file) = (Terminal(&backend), backend.folder().join("pid"));
+    // The limit is beyond the test's patience, and only clears up after a failure.
+    let script = format!(
+        "echo $$ >{}; exec timeout --foreground -s KILL 150 {} top --runtime-dir {}",
+        file.display(),
+        binary("weft").display(),
+        backend.folder().display()
+    );
+    run(&mut terminal.tmux(&["new-session", "-d", "sh", "-c", &script]));
+    terminal.expect("it runs", |it| it.contains("TENANT CPU"));
+    let process = std::fs::read_to_string(file).unwrap();
+    drop(terminal);
+    eventually("it has ended", || {
+        let state = std::fs::read_to_string(format!("/proc/{}/stat", process.trim()));
+        !state.is_ok_and(|state| !state.contains(") Z "))
+    });
+}

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
@@ -11,6 +12,7 @@ use crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use crossterm::style::{Attribute, Color, Print, SetAttribute, SetForegroundColor};
 use crossterm::terminal::{self, Clear, ClearType};
 use crossterm::{cursor, execute, queue};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::view::{Interval, Line, Order, Style, Tone};
@@ -55,6 +57,17 @@ struct Screen {
     page: usize,
 }
 
+/// crossterm reads a terminal that has gone for ever, so the main thread may never see a signal.
+fn exit_on_hang_up() {
+    let out = io::stdout();
+    // A hang-up is reported without being asked for.
+    let mut files = [PollFd::new(out.as_fd(), PollFlags::empty())];
+    while poll(&mut files, PollTimeout::NONE).is_err() {
+        std::thread::sleep(TICK);
+    }
+    std::process::exit(1);
+}
+
 /// Shows `first`, and then what `fetch` returns after each `pause`, until the user quits.
 pub fn run<E: Display>(
     first: Status,
@@ -66,6 +79,7 @@ pub fn run<E: Display>(
     for signal in [SIGHUP, SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, is_stopped.clone())?;
     }
+    std::thread::Builder::new().spawn(exit_on_hang_up)?;
     // On a thread of its own, so that the keys work while a backend hangs.
     let (sender, statuses) = mpsc::sync_channel(1);
     std::thread::Builder::new().spawn(move || {

@@ -87,6 +87,7 @@ fn main() {
         vxlan::a_peer_is_reached_through_a_gateway [Vxlan],
         vxlan::only_a_peer_can_send_into_a_network [],
         vxlan::a_tenant_cannot_wrap_its_own_frames [Vxlan],
+        vxlan::a_checksum_cannot_spell_the_port [],
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }

@@ -1,7 +1,11 @@
 //! VXLAN between backends, and with Linux's own.
 
 use etherparse::PacketBuilder;
-use weft_testbed::{Backend, Namespace, Stream, TcpTenant, UdpTenant, Wire, eventually};
+use etherparse::checksum::Sum16BitWords;
+use weft_abi::handler::{SEND_CHECKSUM, Send};
+use weft_abi::{Address, Plain};
+use weft_guest_driver::Source;
+use weft_testbed::{Backend, Namespace, Stream, TcpTenant, UdpTenant, Wire, eventually, programs};
 
 use crate::traffic::{Raw, await_ping, exchange_tcp, expect_echoes, received, reconfigure, tenant};
 
@@ -203,4 +207,33 @@ pub fn a_tenant_cannot_wrap_its_own_frames() {
     raw.send(&frame);
     backend.expect_count("outside", "drop_forbidden", 3);
     assert_eq!(received(&wire.linux, "red").0, 0);
+}
+
+pub fn a_checksum_cannot_spell_the_port() {
+    let wire = Wire::lay();
+    let config = host(2, &["192.0.2.1"]) + &Wire::tenant("outside", 3);
+    let backend = Backend::start_in(&wire.host, &config);
+    let (mut device, object) = (
+        backend.device("outside"),
+        programs::compile("send_anything", ""),
+    );
+    let program = device.load(Source::Object(&object.bytes)).unwrap();
+    let mut sender = device.open_sender(program, 4096).unwrap();
+    let send = Send {
+        remote: Address::from_v4([192, 0, 2, 1]),
+        protocol: 17,
+        flags: SEND_CHECKSUM,
+        checksum_at: 2,
+        ..Send::default()
+    };
+    // The source port makes up the sum, so that the checksum is 4789.
+    let mut header = [0, 0, 0, 0, 0, 16, 0, 0, 8, 0, 0, 0, 0xab, 0xcd, 0xef, 0];
+    let pseudo = [192, 0, 2, 3, 192, 0, 2, 1, 0, 17, 0, 16];
+    let sum = Sum16BitWords::new().add_slice(&pseudo).add_slice(&header);
+    let port = sum.add_2bytes(4789_u16.to_be_bytes()).ones_complement();
+    header[..2].copy_from_slice(&port.to_ne_bytes());
+    let entry = [send.as_bytes(), &header].concat();
+    (sender.push(0, entry.len(), |room| _ = room.write_bytes(0, &entry))).unwrap();
+    sender.flush();
+    backend.expect_count("outside", "drop_forbidden", 1);
 }

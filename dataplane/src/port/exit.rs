@@ -24,10 +24,10 @@ impl Fabric {
         &mut self,
         (switch, now): (&Switch, u64),
         network: NetworkId,
-        frame: Frame,
+        mut frame: Frame,
     ) -> Result<(), Counter> {
         // Linux takes VXLAN from anyone and on all its addresses, even from inside a tunnel.
-        if !switch.overlay.is_empty() && vxlan::looks_like_vxlan(&frame) {
+        if !switch.overlay.is_empty() && vxlan::looks_like_vxlan(&mut frame) {
             return self.refuse(frame, Counter::DropForbidden);
         }
         if network.vni == 0 {

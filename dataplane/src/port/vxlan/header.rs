@@ -26,7 +26,11 @@ layout! {
 
 /// True if a receiver could take this parsed packet, or what it is a fragment of, for VXLAN.
 #[inline(always)]
-pub fn looks_like_vxlan(frame: &Frame) -> bool {
+pub fn looks_like_vxlan(frame: &mut Frame) -> bool {
+    // A handler says where its checksum goes, and could have it spell the port.
+    if frame.is(Frame::NO_CHECKSUM) && usize::from(frame.checksum_at) < size_of::<Ports>() {
+        frame.finish_checksums();
+    }
     source::first_piece(frame).is_some_and(|(protocol, bytes)| {
         protocol == PROTOCOL_UDP
             && Ports::read(bytes, 0).is_none_or(|ports| ports.destination == PORT)

@@ -13,11 +13,12 @@ demo: build
 	@scripts/install-packages.sh vm test
 	@scripts/with-namespaces.sh target/release/demo
 
-test: build
-	@scripts/install-packages.sh vm test servers deploy package tools
+# Programs and tests are built at once, since apart they would need each library twice.
+test:
+	@scripts/install-packages.sh build vm test servers deploy package tools
 	@scripts/guest-kernel.sh >/dev/null
 	@qemu-patches/build.sh >/dev/null
-	$(CARGO) test --release --locked --workspace --no-run
+	$(CARGO) build --release --locked --workspace --lib --bins --examples --tests
 	scripts/with-namespaces.sh $(CARGO) test --release --locked --workspace --no-fail-fast
 
 lint:
@@ -28,7 +29,7 @@ lint:
 	shellcheck .ci/run scripts/*.sh qemu-patches/*.sh packaging/*.sh packaging/*/p[or]* \
 		packaging/host/libvirt-hook
 
-# `make bench ONLY=name` runs one.
+# `make bench ONLY="name name"` runs some.
 bench: build
 	@scripts/install-packages.sh vm test servers peers
 	@scripts/with-namespaces.sh target/release/weft-bench $(ONLY)

@@ -144,5 +144,12 @@ pub fn attach(backend: &Backend, count: usize, functions: &[&[u8]]) -> Vec<Devic
 
 pub fn tenants() -> Result<Comparison, String> {
     let [many, one] = [256, 1].map(|count| Crowd::start(count, 18));
-    compare(&many.forwarder, &one.forwarder)
+    let comparison = compare(&many.forwarder, &one.forwarder);
+    for (name, crowd) in [("256 tenants", many), ("One tenant", one)] {
+        println!(
+            "  {name}: {:.1}% of arrivals dropped",
+            100.0 * crowd.forwarder.loss()
+        );
+    }
+    comparison
 }

@@ -38,6 +38,15 @@ impl Forwarder {
         Self(backend)
     }
 
+    /// The share of what has come in that has not left.
+    pub fn loss(self) -> f64 {
+        signal(self.0.process.id(), Signal::SIGCONT);
+        let counters = &self.0.status("p")["counters"];
+        let [received, sent] =
+            ["received", "sent"].map(|name| counters[name].as_f64().unwrap_or(0.0));
+        1.0 - sent / received
+    }
+
     /// Packets per second that leave by the port.
     pub fn rate(&self) -> f64 {
         rate(self.0.process.id(), || self.0.sent_by_first_port())

@@ -71,11 +71,6 @@ impl Inbox {
     }
 
     #[inline(always)]
-    pub fn is_pressed(&self) -> bool {
-        self.is_pressed
-    }
-
-    #[inline(always)]
     pub fn prefetch_list(&self) {
         self.sides[0]
             .iter()

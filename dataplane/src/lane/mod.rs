@@ -8,10 +8,11 @@ mod protocols;
 pub mod source;
 mod stack;
 
+use std::mem::offset_of;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use weft_abi::{Address, Counter};
+use weft_abi::{Address, Counter, Counters};
 use weft_runtime::{Frame, Lane};
 
 use self::guest::Guest;
@@ -20,7 +21,7 @@ use crate::bell::Ringer;
 use crate::chain::{Chain, Owner};
 use crate::dpdk::BURST;
 use crate::health::{FaultWindow, Health};
-use crate::inbox::Side;
+use crate::inbox::{Side, prefetch_at};
 use crate::keys::Rights;
 use crate::schedule::account::{Account, Bill};
 use crate::settings::TenantSettings;
@@ -131,14 +132,12 @@ impl LaneState {
     /// Asks for what a visit starts with, which hundreds of lanes push out of the cache.
     #[inline(always)]
     pub fn prefetch(&self) {
-        let lines = |start: *const u8, size: usize| {
-            (0..size.div_ceil(64)).map(move |line| start.wrapping_add(64 * line))
-        };
-        let own = lines(
-            std::ptr::from_ref(self).cast(),
-            std::mem::offset_of!(Self, lane) + std::mem::offset_of!(Lane<'_>, inbound).min(384),
-        );
-        own.for_each(crate::inbox::prefetch_at);
+        const USED: usize =
+            offset_of!(LaneState, lane) + offset_of!(Lane<'_>, counters) + size_of::<Counters>();
+        let start = std::ptr::from_ref(self).cast::<u8>();
+        (0..USED)
+            .step_by(64)
+            .for_each(|at| prefetch_at(start.wrapping_add(at)));
     }
 
     /// With protection keys, opens this tenant's arena to the thread and shuts the others.

@@ -13,6 +13,7 @@ use weft_abi::Counter;
 use self::account::SLICE;
 use self::agenda::{Agenda, Lanes};
 use crate::clock::Clock;
+use crate::inbox::Inboxes;
 use crate::lane::LaneState;
 use crate::lane::network::Link;
 
@@ -51,6 +52,29 @@ pub struct Round<'r> {
     pub is_busy: bool,
 }
 
+/// A round's progress through the lanes of one class.
+struct Pass {
+    floor: u64,
+    /// The cycles that backlogs may still take, and may take in the next round.
+    budget: u64,
+    next_budget: u64,
+    /// The least used by a lane that waits, and by one that was visited.
+    least_waiting: u64,
+    least_visited: u64,
+}
+
+/// Asks for the frames of the lane at `place` in the list, and for the state of the one after it.
+#[inline(always)]
+fn prefetch(lanes: &Lanes, inboxes: &Inboxes, place: usize) {
+    if let Some(&[next, later, ..]) = inboxes.awake.get(place..)
+        && let Some(Some(state)) = lanes.get(later)
+    {
+        state.prefetch();
+        inboxes[later].prefetch_list();
+        inboxes[next].prefetch_frames();
+    }
+}
+
 impl Scheduler {
     /// Follows what the ports cost. One sample can move the price only a little, since the thread
     /// may have been preempted.
@@ -80,68 +104,22 @@ impl Scheduler {
 
     #[inline(always)]
     fn serve_class(&mut self, lanes: &mut Lanes, round: &mut Round<'_>, class: usize) {
-        let (floor, mut spent) = (self.floors[class], 0);
-        let budget = std::mem::replace(&mut self.budgets[class], 0).max(SLICE / 2);
-        // The least used by a lane that waits, and by one that was visited.
-        let (mut waiting, mut visited) = (u64::MAX, u64::MAX);
+        let mut pass = Pass {
+            floor: self.floors[class],
+            budget: self.budgets[class].max(SLICE / 2),
+            next_budget: 0,
+            least_waiting: u64::MAX,
+            least_visited: u64::MAX,
+        };
+        // Visits wake more lanes, which join the end of the list.
         let (mut place, mut kept) = (0, 0);
         while let Some(&lane) = round.link.fabric.inboxes.awake.get(place) {
             place += 1;
-            if let Some(&next) = round.link.fabric.inboxes.awake.get(place + 1)
-                && let Some(Some(state)) = lanes.get(next)
-            {
-                state.prefetch();
-                round.link.fabric.inboxes[next].prefetch_list();
-                let inboxes = &round.link.fabric.inboxes;
-                inboxes[inboxes.awake[place]].prefetch_frames();
-            }
+            prefetch(lanes, &round.link.fabric.inboxes, place);
             let stays = match lanes.get_mut(lane).and_then(Option::as_deref_mut) {
                 None => false,
                 Some(state) if usize::from(state.account.has_priority) != class => true,
-                Some(state)
-                    if state.account.is_backlogged
-                        && spent >= budget
-                        && !self.takes_turns
-                        && !round.link.fabric.inboxes[lane].is_pressed() =>
-                {
-                    waiting = waiting.min(state.account.used);
-                    self.backlogged += 1;
-                    true
-                }
-                Some(state) => match state.find_work(&round.link, lane) {
-                    Err(due) => {
-                        self.agenda.set_due(lane, due);
-                        state.account.is_backlogged = false;
-                        round.link.now < state.account.worked_at + LINGER
-                    }
-                    Ok(ready) => {
-                        let account = &mut state.account;
-                        // Time spent idle is not saved up.
-                        account.used = account.used.max(floor);
-                        let (lead, was_backlogged) = (account.used - floor, account.is_backlogged);
-
-                        let is_pressed = round.link.fabric.inboxes.take_pressure(lane);
-                        if is_pressed && account.overdraw(lead)
-                            || lead <= QUANTUM
-                            || self.takes_turns
-                        {
-                            let cycles = self.visit(state, round, lane, ready);
-                            match was_backlogged {
-                                true => spent += cycles,
-                                false => self.budgets[class] += cycles,
-                            }
-                            visited = visited.min(state.account.used);
-                        } else {
-                            account.is_backlogged = true;
-                        }
-                        if state.account.is_backlogged {
-                            waiting = waiting.min(state.account.used);
-                            self.backlogged += 1;
-                        }
-                        round.is_busy = true;
-                        true
-                    }
-                },
+                Some(state) => self.consider(state, lane, round, &mut pass),
             };
             let inboxes = &mut round.link.fabric.inboxes;
             match stays {
@@ -150,10 +128,55 @@ impl Scheduler {
             }
         }
         round.link.fabric.inboxes.awake.truncate(kept);
-        self.budgets[class] += PASSING_OVER * self.backlogged as u64;
-        if let Some(least) = [waiting, visited].into_iter().find(|&used| used < u64::MAX) {
-            self.floors[class] = least;
+        self.budgets[class] = pass.next_budget;
+        let mut least = [pass.least_waiting, pass.least_visited].into_iter();
+        self.floors[class] = least.find(|&used| used < u64::MAX).unwrap_or(pass.floor);
+    }
+
+    /// Visits a lane if it has work and it is its turn. Returns whether it stays awake.
+    #[inline(always)]
+    fn consider(
+        &mut self,
+        state: &mut LaneState,
+        lane: usize,
+        round: &mut Round<'_>,
+        pass: &mut Pass,
+    ) -> bool {
+        let (was_backlogged, is_pressed) = (
+            state.account.is_backlogged,
+            round.link.fabric.inboxes.take_pressure(lane),
+        );
+        if !was_backlogged || pass.budget > 0 || is_pressed || self.takes_turns {
+            let ready = match state.find_work(&round.link, lane) {
+                Ok(ready) => ready,
+                Err(due) => {
+                    self.agenda.set_due(lane, due);
+                    state.account.is_backlogged = false;
+                    return round.link.now < state.account.worked_at + LINGER;
+                }
+            };
+            let account = &mut state.account;
+            // Time spent idle is not saved up.
+            account.used = account.used.max(pass.floor);
+            let lead = account.used - pass.floor;
+            if is_pressed && account.overdraw(lead) || lead <= QUANTUM || self.takes_turns {
+                let cycles = self.visit(state, round, lane, ready);
+                match was_backlogged {
+                    true => pass.budget = pass.budget.saturating_sub(cycles),
+                    false => pass.next_budget += cycles,
+                }
+                pass.least_visited = pass.least_visited.min(state.account.used);
+            } else {
+                account.is_backlogged = true;
+            }
+            round.is_busy = true;
         }
+        if state.account.is_backlogged {
+            pass.least_waiting = pass.least_waiting.min(state.account.used);
+            pass.next_budget += PASSING_OVER;
+            self.backlogged += 1;
+        }
+        true
     }
 
     /// Returns the cycles that it took.

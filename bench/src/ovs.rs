@@ -12,7 +12,7 @@ use weft_testbed::{Backend, Namespace, PATIENCE, Process, eventually, frames, ru
 
 use crate::measure::{Comparison, best, cores, interleave, pin};
 use crate::replay::{rate, signal, write_capture};
-use crate::testpmd::Testpmd;
+use crate::testpmd::{Testpmd, give_huge_pages};
 
 const SWITCH: &str = "/usr/lib/openvswitch-switch-dpdk/ovs-vswitchd-dpdk";
 const RULES: usize = 1000;
@@ -186,6 +186,7 @@ impl Ovs {
             port("a", 1),
             port("b", 2)
         )));
+        give_huge_pages(switch.id());
         let flow = |(
             place,
             Rule {

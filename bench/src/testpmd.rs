@@ -25,6 +25,7 @@ impl Testpmd {
         command.args(line.split_whitespace());
         let mut testpmd = Self(Process::spawn(command));
         testpmd.sent();
+        give_huge_pages(testpmd.id());
         testpmd
     }
 
@@ -46,5 +47,37 @@ impl Testpmd {
             .nth(1)
             .and_then(|count| count.parse().ok());
         count.expect("testpmd counts")
+    }
+}
+
+/// Puts a DPDK program's memory on transparent huge pages, as Weft does with its own.
+#[allow(unsafe_code)]
+pub fn give_huge_pages(process: u32) {
+    let maps = std::fs::read_to_string(format!("/proc/{process}/maps")).expect("the process runs");
+    let line = maps.lines().find(|line| line.contains("memfd:nohuge"));
+    let Some((start, end)) = line.and_then(|line| line.split(' ').next()?.split_once('-')) else {
+        return;
+    };
+    let [start, end] = [start, end].map(|address| usize::from_str_radix(address, 16).unwrap_or(0));
+    let range = libc::iovec {
+        iov_base: std::ptr::without_provenance_mut(start),
+        iov_len: end - start,
+    };
+    // SAFETY: the advice changes no byte, and the descriptor is closed once.
+    let advised = unsafe {
+        let handle = libc::syscall(libc::SYS_pidfd_open, process, 0);
+        let advised = libc::syscall(
+            libc::SYS_process_madvise,
+            handle,
+            &raw const range,
+            1,
+            libc::MADV_COLLAPSE,
+            0,
+        );
+        libc::close(handle as i32);
+        advised
+    };
+    if advised < 0 {
+        println!("  the peer has no huge pages, so Weft may have an advantage");
     }
 }

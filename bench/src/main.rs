@@ -5,6 +5,7 @@ mod charts;
 mod fairness;
 mod floors;
 mod forwarding;
+mod functions;
 mod linux_tcp;
 mod linux_udp;
 mod load;
@@ -121,6 +122,18 @@ const BENCHMARKS: &[Benchmark] = &[
         "packets per second",
         Target::AtLeast(1.5),
         xdp::kernel,
+    ),
+    benchmark(
+        "chain_vs_kernel",
+        "packets per second",
+        Target::AtLeast(2.0),
+        functions::chain_vs_kernel,
+    ),
+    benchmark(
+        "firewall_10k_vs_100",
+        "packets per second",
+        Target::AtLeast(0.6),
+        functions::firewall_10k_vs_100,
     ),
     benchmark(
         "confined_vs_open",

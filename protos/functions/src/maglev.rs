@@ -163,7 +163,7 @@ fn size_class(services: &[Service]) -> Parsed<usize> {
         })
 }
 
-fn tables(services: &[Service], settings: MaglevSettings) -> Vec<Table> {
+fn tables(services: &[Service]) -> Vec<Table> {
     let (mut slots, mut backends) = (Vec::new(), Vec::new());
     let (mut places, mut members) = (Vec::new(), Vec::new());
     for service in services {
@@ -191,7 +191,6 @@ fn tables(services: &[Service], settings: MaglevSettings) -> Vec<Table> {
         }
     }
     vec![
-        Table::array("settings", [settings]),
         Table::keyed("services", places),
         Table::paged("slots", &slots),
         Table::array("backends", backends),
@@ -230,11 +229,13 @@ pub fn configure(rules: &str) -> Result<Configured, Error> {
     })?;
     let missing = "Maglev has no service: add a line like `service tcp 192.0.2.1:80`";
     let class = class.ok_or_else(|| Error::whole(missing))?;
+    let mut tables = tables(&services);
     let settings = MaglevSettings {
         // A busy flow is marked as seen only once a second.
         timeout: timeout.unwrap_or(15 * 60 * SECOND) + SECOND,
-        generation: digest(rules.as_bytes()),
+        generation: settings::generation(&tables).into(),
     };
+    tables.push(Table::array("settings", [settings]));
     let object = format!("maglev-{class}-{}", flows.unwrap_or(FLOWS[0]));
-    Ok(Configured::new(&object, tables(&services, settings)))
+    Ok(Configured::new(&object, tables))
 }

@@ -1,9 +1,10 @@
 //! The clauses that several rule formats have in common.
 
-use std::hash::Hasher;
+use std::hash::{Hash, Hasher};
 
 use siphasher::sip::SipHasher13;
 
+use crate::Table;
 use crate::layout::sizes::FLOWS;
 use crate::layout::{INSIDE, OUTSIDE, Timeouts};
 use crate::text::{Line, Parsed, choose, once};
@@ -18,6 +19,15 @@ pub fn digest(bytes: &[u8]) -> u64 {
     hasher.finish()
 }
 
+/// A number that changes with the contents of `tables`.
+pub fn generation(tables: &[Table]) -> u32 {
+    let mut hasher = SipHasher13::new();
+    for table in tables {
+        table.entries.hash(&mut hasher);
+    }
+    hasher.finish() as u32
+}
+
 /// What follows `direction`: the sides whose packets are meant.
 pub fn sides(line: &mut Line<'_>) -> Parsed<u32> {
     let choices = [("in", OUTSIDE), ("out", INSIDE), ("both", BOTH_SIDES)];
@@ -27,7 +37,7 @@ pub fn sides(line: &mut Line<'_>) -> Parsed<u32> {
 /// What follows `hop`.
 pub fn hop(line: &mut Line<'_>) -> Parsed<u16> {
     let word = line.word("the number of a next hop")?;
-    values::number(word, "a next hop", 2..=65_535).map(|hop| hop as u16)
+    values::number(word, "a next hop", 2..=31).map(|hop| hop as u16)
 }
 
 /// What follows `flows`: the smallest size class that holds so many.

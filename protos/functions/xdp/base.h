@@ -60,6 +60,16 @@ INLINE void *paged_element(void *array, __u64 index, __u64 size)
     return page + (offset & (PAGE_BYTES - size));
 }
 
+/* In C these loads are of 32 bits, and clang may copy them so, which Linux's verifier refuses. */
+#define frame_edge(ctx, field)                                                                     \
+    ({                                                                                             \
+        char *edge;                                                                                \
+        __asm__ volatile("%0 = *(u32 *)(%1 + %2)"                                                  \
+                         : "=r"(edge)                                                              \
+                         : "r"(ctx), "i"(offsetof(struct xdp_md, field)));                         \
+        edge;                                                                                      \
+    })
+
 /* The `size` bytes at `offset` of the frame, or NULL if it is too short. */
 INLINE void *frame_at(const struct xdp_md *ctx, __u64 offset, __u64 size)
 {
@@ -68,18 +78,18 @@ INLINE void *frame_at(const struct xdp_md *ctx, __u64 offset, __u64 size)
     if (offset > MAX_FRAME)
         return NULL;
 
-    char *start = (char *)(long)ctx->data + offset;
+    char *start = frame_edge(ctx, data) + offset;
     char *end = start + size;
 
     opaque(end);
-    return end <= (char *)(long)ctx->data_end ? start : NULL;
+    return end <= frame_edge(ctx, data_end) ? start : NULL;
 }
 
 #define header_at(ctx, offset, type) ((type *)frame_at(ctx, offset, sizeof(type)))
 
 INLINE __u64 frame_length(const struct xdp_md *ctx)
 {
-    __u64 length = (char *)(long)ctx->data_end - (char *)(long)ctx->data;
+    __u64 length = frame_edge(ctx, data_end) - frame_edge(ctx, data);
 
     opaque(length);
     return length;

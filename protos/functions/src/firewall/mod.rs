@@ -19,20 +19,20 @@ pub fn configure(text: &str) -> Result<Configured, Error> {
              narrow their addresses, or share them between two firewalls",
         )
     })?;
-    let settings = FirewallSettings {
-        timeouts: policy.tracking.timeouts(),
-        generation: settings::digest(text.as_bytes()) as u32,
-        passes_by_default: policy.passes_by_default.into(),
-        roots4: forest.roots[0],
-        roots6: forest.roots[1],
-    };
     let [rules4, rules6] = &policy.rules;
-    let tables = vec![
-        Table::array("settings", [settings]),
+    let mut tables = vec![
         Table::paged("trees", &forest.words),
         Table::array("rules4", rules4.iter().map(Rule::for_ipv4)),
         Table::array("rules6", rules6.iter().map(Rule::for_ipv6)),
     ];
+    let settings = FirewallSettings {
+        timeouts: policy.tracking.timeouts(),
+        generation: settings::generation(&tables),
+        passes_by_default: policy.passes_by_default.into(),
+        roots4: forest.roots[0],
+        roots6: forest.roots[1],
+    };
+    tables.push(Table::array("settings", [settings]));
     let fits = |&(rules, words): &(usize, usize)| {
         rules4.len().max(rules6.len()) <= rules && forest.words.len() <= words
     };

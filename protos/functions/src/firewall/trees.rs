@@ -1,7 +1,7 @@
 //! Builds the decision trees that `xdp/classifier.h` walks.
 //!
 //! A cut copies every rule that is wide in its field. So, as in CutSplit (Li et al., INFOCOM 2018),
-//! rules are first shared among trees: those with a narrow source, a narrow destination, or neither.
+//! rules are first shared among trees: for a narrow source, a narrow destination, and neither.
 
 use std::collections::HashMap;
 

@@ -14,6 +14,8 @@ mod dhcp;
 mod discovery;
 mod dpdk;
 mod fabric;
+#[doc(hidden)]
+pub mod fuzz;
 mod health;
 mod inbox;
 mod keys;

@@ -9,8 +9,8 @@ mod exit;
 mod queue;
 mod settings;
 pub mod train;
-mod vlan;
-mod vxlan;
+pub mod vlan;
+pub mod vxlan;
 mod xdp;
 
 use std::os::fd::BorrowedFd;

@@ -1,6 +1,6 @@
 //! VXLAN: this host's endpoints, its tunnels and their peers. A change makes a new [`Overlay`].
 
-mod header;
+pub mod header;
 mod hop;
 mod table;
 

@@ -1,0 +1,194 @@
+//! What the network sends.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use etherparse::PacketBuilder;
+use weft_abi::Counter;
+use weft_sim::{Network, Node, NodeId, Packet};
+
+const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
+const OWN: [u8; 4] = [10, 0, 0, 2];
+const PEER: [u8; 4] = [10, 0, 0, 9];
+const V6: [u8; 16] = [0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 2];
+
+/// One of each kind that the dataplane reads.
+pub fn frames() -> crate::Seeds {
+    macro_rules! frame {
+        ($builder:expr, $payload:expr) => {{
+            let mut bytes = Vec::new();
+            $builder.write(&mut bytes, &$payload).expect("it fits");
+            bytes
+        }};
+    }
+    let ethernet = || PacketBuilder::ethernet2(MAC, MAC);
+    let (v4, v6) = (
+        || ethernet().ipv4(PEER, OWN, 64),
+        || ethernet().ipv6(V6, V6, 255),
+    );
+    let udp = frame!(v4().udp(5000, 7), *b"payload");
+    let quoted = frame!(ethernet().ipv4(OWN, PEER, 64).udp(7, 5000), []);
+    let asks = [8, 6, 0, 1, 8, 0, 6, 4, 0, 1];
+    let options = [99, 130, 83, 99, 0, 53, 1, 3, 50, 4, 10, 0, 0, 2, 255];
+    let dhcp = [&[1, 1, 6][..], &[0; 233], &options].concat();
+    let solicitation = [&V6[..], &[1, 1], &MAC].concat();
+    let vxlan = [&[8, 0, 0, 0, 0, 0, 5, 0][..], &udp].concat();
+    vec![
+        [&MAC[..], &MAC, &asks, &MAC, &PEER, &[0; 6], &OWN].concat(),
+        frame!(v6().icmpv6_raw(135, 0, [0; 4]), solicitation),
+        frame!(v4().icmpv4_echo_request(1, 1), *b"ping"),
+        frame!(v4().icmpv4_raw(3, 4, [0, 0, 5, 0]), quoted[14..]),
+        frame!(v4().udp(68, 67), dhcp),
+        frame!(v4().udp(5000, 4789), vxlan),
+        frame!(v6().tcp(5000, 80, 1, 1000).ack(1), *b"payload"),
+        [&udp[..12], &[0x81, 0, 0, 5], &udp[12..]].concat(),
+        udp,
+    ]
+}
+
+/// virtio-net's header, then Ethernet, VLAN, IP, ICMP, ARP, neighbour discovery, DHCP or VXLAN.
+pub mod frame {
+    pub use weft_dataplane::fuzz::frame as run;
+
+    pub fn seeds() -> crate::Seeds {
+        let headers = [[0; 12], [1, 0, 0, 0, 0, 0, 34, 0, 6, 0, 0, 0]];
+        let frames = super::frames().into_iter();
+        let mut seeds = Vec::from_iter(frames.map(|it| [&headers[0], &it[..]].concat()));
+        seeds.push([&headers[1], &seeds[seeds.len() - 1][12..]].concat());
+        seeds
+    }
+}
+
+/// A tenant in the simulator, where the real handlers run.
+struct Bench(Network, NodeId);
+
+impl Bench {
+    fn new() -> Self {
+        let mut network = Network::new(1);
+        let node = network.add(Node::new(&[OWN.into()]));
+        Self(network, node)
+    }
+
+    /// Returns the answers. A verified handler never faults, whatever comes.
+    fn exchange(
+        &mut self,
+        protocol: u8,
+        bytes: Vec<u8>,
+        mut poll: impl FnMut(&mut Node),
+    ) -> Vec<Packet> {
+        let Self(network, node) = self;
+        let [from, to] = [PEER, OWN].map(IpAddr::from);
+        network.inject(Packet::new(from, to, protocol, bytes));
+        network.run_until(Duration::from_millis(5), |network| {
+            poll(&mut network[*node]);
+            false
+        });
+        assert_eq!(network[*node].counters().get(Counter::DropFault), 0);
+        let answers = network.take_strays();
+        assert!(answers.len() < 2000, "a storm");
+        answers
+    }
+}
+
+/// Segments for a listener that echoes. Acknowledgements count from the listener's first number.
+pub mod tcp_segments {
+    use weft_protos::tcp::{Config, Options, Tcp};
+
+    const SYN: u8 = 0x02;
+    const ACK: u8 = 0x10;
+
+    pub fn run(bytes: &[u8]) -> bool {
+        let mut bench = super::Bench::new();
+        let node = &mut bench.0[bench.1];
+        let mut tcp = Tcp::load(node, &Config::default()).expect("TCP loads");
+        let listening = tcp.listen(node, ([0; 4], 80).into(), 8, &Options::default());
+        let (listener, mut first, mut connections) =
+            (listening.expect("it is free"), 0, Vec::new());
+        for piece in crate::pieces(bytes) {
+            let mut segment = piece.to_vec();
+            if let Some(ack) = segment.get_mut(8..).and_then(<[u8]>::first_chunk_mut) {
+                *ack = u32::from_be_bytes(*ack).wrapping_add(first).to_be_bytes();
+            }
+            let answers = bench.exchange(6, segment, |node| {
+                tcp.poll(node, &mut Vec::new());
+                connections.extend(tcp.accept(listener).ok());
+                for &connection in &connections {
+                    let mut room = [0; 512];
+                    if let Ok(length @ 1..) = tcp.receive(connection, &mut room) {
+                        let _ = tcp.send(connection, &room[..length]);
+                    }
+                }
+            });
+            for answer in answers.iter().filter(|it| it.bytes[13] & SYN != 0) {
+                first = u32::from_be_bytes(*answer.bytes[4..].first_chunk().expect("a header"));
+            }
+        }
+        !connections.is_empty()
+    }
+
+    pub fn seeds() -> crate::Seeds {
+        let segment = |sequence: u32, ack: u32, flags, options: &[u8], payload: &[u8]| {
+            let (numbers, words) = ([sequence, ack].map(u32::to_be_bytes), 5 + options.len() / 4);
+            let rest = [(words as u8) << 4, flags, 0x10, 0, 0, 0, 0, 0];
+            [
+                &[0x13, 0x88, 0, 80],
+                numbers.as_flattened(),
+                &rest,
+                options,
+                payload,
+            ]
+            .concat()
+        };
+        let offers = [2, 4, 0, 100, 4, 2, 1, 1, 3, 3, 7, 1];
+        let sack = [1, 1, 5, 10, 0, 0, 0, 3, 0, 0, 0, 5];
+        vec![crate::joined(&[
+            segment(0, 0, SYN, &offers, b""),
+            segment(1, 1, ACK, &[], b"first"),
+            segment(11, 1, ACK, &sack, b"third"),
+            segment(6, 6, ACK, &[], b"again"),
+            segment(16, 16, ACK | 1, &[], b""),
+        ])]
+    }
+}
+
+pub mod rpc_packets {
+    use weft_abi::Plain;
+    use weft_protos::rpc::layout::{CREDIT, DATA, PROTOCOL, RECEIVED, REQUEST};
+    use weft_protos::rpc::{Config, Event, Rpc};
+
+    pub fn run(bytes: &[u8]) -> bool {
+        let mut bench = super::Bench::new();
+        let mut rpc = Rpc::load(&mut bench.0[bench.1], 7, &Config::default()).expect("it loads");
+        let mut served = 0;
+        for piece in crate::pieces(bytes) {
+            bench.exchange(PROTOCOL as u8, piece.into(), |node| {
+                let mut requests = Vec::new();
+                rpc.poll(node, |event| {
+                    if let Event::Request(request, _) = event {
+                        requests.push(request);
+                    }
+                });
+                served += requests.len();
+                requests
+                    .into_iter()
+                    .for_each(|it| _ = rpc.reply(it, &[0; 3000]));
+            });
+        }
+        served > 0
+    }
+
+    pub fn seeds() -> crate::Seeds {
+        let packet = |kind: u32, sequence, length, payload: &[u8]| {
+            let ports = u32::from_le_bytes([0x13, 0x88, 0, 7]);
+            let header = [ports, kind << 16, 0, sequence, 0, length, 256, 288];
+            [header.as_bytes(), payload].concat()
+        };
+        vec![crate::joined(&[
+            packet(REQUEST, 1, 5, b"short"),
+            packet(CREDIT, 1, 1408, b""),
+            packet(RECEIVED, 1, 0, b""),
+            packet(REQUEST, 2, 5000, b""),
+            packet(DATA, 2, 4, b"data"),
+        ])]
+    }
+}

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use vhost::VhostBackend;
-use weft_abi::control::{Operation, Placement, Slot, Status};
+use weft_abi::control::{FRESH, Operation, Status};
 use weft_abi::queue::{READY, RECORDS_AT};
 use weft_abi::{Address, Plain};
 use weft_protos::{tcp, udp};
@@ -50,7 +50,7 @@ fn withstands(mut misbehave: impl FnMut(&mut Backend, &mut Rng)) {
 fn running(backend: &Backend) -> Rogue {
     let mut rogue = Rogue::connect(&backend.socket("c"));
     rogue.greet();
-    rogue.run(0, udp::OBJECT, 17);
+    rogue.run(0, udp::OBJECT, 17, FRESH);
     rogue
 }
 
@@ -82,18 +82,16 @@ fn it_scribbles_over_its_arena_and_both_virtqueues_while_handlers_run() {
     withstands(|backend, random| {
         let fired = backend.counter("c", "timers_fired");
         let mut rogue = running(backend);
-        let attach = rogue.run(1, tcp::object(1).unwrap(), 6);
-        scribble(
-            &rogue,
-            ARENA_AT + (1 << 18),
-            u64::from(rogue.placed) - (1 << 18),
-            random,
-        );
         // Attached again as they are, TCP's scribbled timers fall due on scribbled connections.
-        let (slot, placements) = attach.split_at(size_of::<Slot>());
-        let kept = placements.chunks(size_of::<Placement>());
-        let kept = Vec::from_iter(kept.flat_map(|it| [&it[..4], &[0; 4]].concat()));
-        rogue.request(Operation::Attach, &[slot, &kept]);
+        let (object, start) = (tcp::object(1).unwrap(), rogue.placed);
+        rogue.run(1, object, 6, FRESH);
+        rogue.request(Operation::Detach, &[[1_u32, 0].as_bytes()]);
+        let length = std::mem::replace(&mut rogue.placed, start) - start;
+        scribble(&rogue, ARENA_AT + u64::from(start), length.into(), random);
+        rogue.run(1, object, 6, 0);
+        eventually("its timers fire", || {
+            backend.counter("c", "timers_fired") > fired
+        });
         for _ in 0..100 {
             send_to_itself(&rogue);
             for end in [1 << 18, u64::from(rogue.placed)] {
@@ -102,9 +100,6 @@ fn it_scribbles_over_its_arena_and_both_virtqueues_while_handlers_run() {
             scribble(&rogue, 0, RINGS_END, random);
             rogue.kick();
         }
-        eventually("its handlers have run", || {
-            backend.counter("c", "timers_fired") > fired
-        });
     });
 }
 

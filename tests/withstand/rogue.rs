@@ -13,8 +13,7 @@ use vhost::vhost_user::Frontend;
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use weft_abi::control::{
-    Admitted, Claim, FRESH, Header, Hello, MapInfo, Operation, Piece, Placement, QueueSetup, Slot,
-    Status,
+    Admitted, Claim, Header, Hello, MapInfo, Operation, Piece, Placement, QueueSetup, Slot, Status,
 };
 use weft_abi::{DEVICE_VERSION, Plain, layout};
 use weft_testbed::PATIENCE;
@@ -186,8 +185,8 @@ impl Rogue {
         self.request(Operation::Arena, &[arena.as_bytes()]);
     }
 
-    /// Runs a protocol on every port, with a queue each way. Returns the body of its `Attach`.
-    pub fn run(&mut self, slot: u32, object: &[u8], protocol: u32) -> Vec<u8> {
+    /// Runs a protocol on every port, with a queue each way. `flags` are for its maps.
+    pub fn run(&mut self, slot: u32, object: &[u8], protocol: u32, flags: u32) {
         let mut attach = Slot { slot, reserved: 0 }.as_bytes().to_vec();
         self.request(Operation::Admit, &[&attach, object]);
         let body = REPLY_AT + size_of::<Header>() as u64;
@@ -195,13 +194,7 @@ impl Rogue {
             let at = size_of::<Admitted>() + index * size_of::<MapInfo>();
             let (map, offset) = (self.read::<MapInfo>(body + at as u64), self.placed);
             self.placed = (offset + map.shape.bytes() as u32).next_multiple_of(64);
-            attach.extend(
-                Placement {
-                    offset,
-                    flags: FRESH,
-                }
-                .as_bytes(),
-            );
+            attach.extend(Placement { offset, flags }.as_bytes());
         }
         self.request(Operation::Attach, &[&attach]);
         for direction in 0..2 {
@@ -223,6 +216,5 @@ impl Rogue {
         };
         self.request(Operation::Claim, &[claim.as_bytes()]);
         self.request(Operation::Start, &[]);
-        attach
     }
 }

@@ -77,7 +77,7 @@ mkdir -p "$root/usr/share/man/man1"
 help2man --no-info --name "use a tenant's Weft device" "$built/weft-guest" \
     >"$root/usr/share/man/man1/weft-guest.1"
 put 644 usr/include/weft-guest guest-driver/c/weft_guest.h
-put 644 usr/share/doc/weft-guest/examples examples/echo.c examples/echo.rs
+put 644 usr/share/doc/weft-guest/examples examples/{echo,stage}.{c,rs}
 put 644 "usr/src/weft-$version" guest-driver/kernel/*
 fill 644 "usr/src/weft-$version/dkms.conf" guest-driver/kernel/dkms.conf
 put 644 lib/udev/rules.d packaging/guest/60-weft.rules

@@ -46,8 +46,10 @@ numbered! {
         Counters = 10,
         /// Like `Admit`, with the name of a program in the host's registry for the object file.
         AdmitByName = 11,
- /// A [`ChainSetup`] and a chain's text.
- Chain = 12,
+        /// A [`ChainSetup`] and a chain's text.
+        Chain = 12,
+        /// A [`crate::stage::Join`], answered by a [`crate::stage::Seating`]. The arena is the area.
+        Join = 13,
         /// No body, answered by the oldest unread lines that the guest's programs have printed.
         Printk = 16,
     }

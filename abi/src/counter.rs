@@ -72,6 +72,8 @@ counters! {
     Throttled "throttled",
     /// A stage of a chain was dead, and fails closed.
     DropStage "drop_stage",
+    /// Times that a packet went past a stage that was dead, and fails open.
+    Bypassed "bypassed",
 }
 
 /// One value for each [`Counter`].

@@ -16,6 +16,7 @@ pub mod handler;
 pub mod helper;
 pub mod map;
 pub mod queue;
+pub mod stage;
 
 pub use address::{Address, Flow};
 pub use counter::{Counter, Counters};

@@ -36,6 +36,7 @@ mod operator;
 mod registry;
 mod sandbox;
 mod sockets;
+mod stage;
 mod throttle;
 mod values;
 

@@ -16,6 +16,7 @@ mod restart;
 mod rpc;
 mod scaling;
 mod servers;
+mod stages;
 mod swap;
 mod tcp;
 mod testpmd;
@@ -151,6 +152,18 @@ const BENCHMARKS: &[Benchmark] = &[
         "packets per second",
         Target::AtLeast(0.8),
         forwarding::long_chain,
+    ),
+    benchmark(
+        "stages_shared_vs_copied",
+        "packets per second",
+        Target::None,
+        stages::large,
+    ),
+    benchmark(
+        "stages_shared_vs_copied_small",
+        "packets per second",
+        Target::None,
+        stages::small,
     ),
     benchmark(
         "tenants256_vs_1",

@@ -27,6 +27,7 @@ mod roster;
 mod schedule;
 mod settings;
 mod sleep;
+mod stage;
 mod switch;
 pub mod tap;
 mod tenant;
@@ -54,6 +55,7 @@ pub use crate::nic::{GuestRam, NicSetup, RingSetup};
 pub use crate::port::{Driver, NetworkId, PortSettings, TunnelSettings};
 pub use crate::program::{Code, Joint, Memory};
 pub use crate::settings::{Settings, Share, TenantSettings};
+pub use crate::stage::{Dismissal, Seat, Station};
 pub use crate::tenant::{LaneReport, PreparedChains, Tenant};
 pub use crate::windows::{MAX_ARENA, Part, Window};
 

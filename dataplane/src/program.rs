@@ -105,6 +105,10 @@ impl Code {
         let _ = self.better.set((entry_points, owner));
     }
 
+    pub fn shapes(&self) -> &[MapShape] {
+        &self.shapes
+    }
+
     pub fn is_improved(&self) -> bool {
         self.better.get().is_some()
     }

@@ -199,7 +199,8 @@ fn discard(worker: &mut Worker, index: usize) -> Option<Box<LaneState>> {
         .into_sides()
         .into_iter()
         .flatten()
-        .chain(state.network.take_parked());
+        .chain(state.network.take_parked())
+        .chain(state.stages.iter_mut().flat_map(|it| it.take_frames()));
     frames.for_each(|frame| worker.fabric.recycle(frame));
     Some(state)
 }

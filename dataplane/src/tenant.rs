@@ -57,12 +57,16 @@ pub struct LaneReport {
 
 impl Tenant {
     /// Has `work` call the lane's worker, while the lane stays there.
-    fn at<T>(&self, lane: usize, work: impl FnOnce(&Remote, usize) -> Option<T>) -> Option<T> {
+    pub(crate) fn at<T>(
+        &self,
+        lane: usize,
+        work: impl FnOnce(&Remote, usize) -> Option<T>,
+    ) -> Option<T> {
         let seat = self.lanes.get(lane)?;
         work(crate::lock(&seat.worker).as_ref()?, seat.index)
     }
 
-    fn call<T: Send + 'static>(
+    pub(crate) fn call<T: Send + 'static>(
         &self,
         (remote, index): (&Remote, usize),
         job: impl FnOnce(&mut LaneState) -> T + Send + 'static,

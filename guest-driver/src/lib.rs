@@ -26,6 +26,7 @@ mod programs;
 mod queues;
 #[doc(hidden)]
 pub mod sharing;
+mod stage;
 mod transport;
 mod virtqueue;
 
@@ -43,6 +44,7 @@ pub use crate::control::Control;
 pub use crate::device::{Device, Info};
 pub use crate::programs::{Admission, Program, Source};
 pub use crate::queues::{Receiver, Sender, Waitable};
+pub use crate::stage::{Packet, Stage};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -76,6 +76,7 @@ fn work(all: &mut Families, owner: (&str, &str), name: &str, count: u64) {
         "received_bytes" => "Bytes of the frames received.",
         "sent_bytes" => "Bytes of the frames sent.",
         "throttled" => "Times that a cap on CPU or bandwidth made the tenant wait.",
+        "bypassed" => "Times that a packet went past a dead stage that fails open.",
         "consumed" => "Queue entries that handlers took from the guest.",
         "pushed" => "Queue entries pushed to the guest.",
         "timers_fired" => "Timers that fell due.",
@@ -127,6 +128,11 @@ fn tenant(all: &mut Families, status: &Status, tenant: &Tenant) {
             &[owner, ("direction", direction)],
             tenant.fullest_queue(direction).map_or(0.0, Queue::fill),
         );
+    }
+    for stage in &tenant.stages {
+        let help = "The replicas of a stage that take packets.";
+        let labels = [owner, ("stage", &stage.name)];
+        all.add("stage_working_replicas", help, &labels, stage.working);
     }
     programs(all, status, owner, &tenant.programs);
 }

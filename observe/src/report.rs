@@ -35,6 +35,7 @@ pub fn detail(status: &Status) -> String {
     [
         overview(status),
         chains(status),
+        stages(status),
         handlers(status),
         queues(status),
         lanes,
@@ -187,6 +188,21 @@ fn chains(status: &Status) -> String {
         let names: Vec<_> = chain.steps.iter().map(|step| step.name.as_str()).collect();
         let image = if chain.joint { "joint" } else { "apart" };
         table.add([chain.name(), image.into(), names.join(", ")]);
+    }
+    table.paragraph()
+}
+
+fn stages(status: &Status) -> String {
+    let mut table = Table::new(["STAGE", "GROUP", ">WORKING", "FAILS"]);
+    for stage in status.tenants.iter().flat_map(|tenant| &tenant.stages) {
+        let working = format!("{} of {}", stage.working, stage.replicas);
+        let policy = if stage.fails_open { "open" } else { "closed" };
+        table.add([
+            stage.name.clone(),
+            stage.group.clone(),
+            working,
+            policy.into(),
+        ]);
     }
     table.paragraph()
 }

@@ -54,6 +54,18 @@ pub struct Tenant {
     pub backlog: u64,
     pub queues: Vec<Queue>,
     pub chains: Vec<Chain>,
+    pub stages: Vec<Stage>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stage {
+    pub name: String,
+    pub group: String,
+    pub replicas: u32,
+    /// How many of those take packets. With none, the stage is dead.
+    pub working: u32,
+    pub fails_open: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

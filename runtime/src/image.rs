@@ -35,6 +35,11 @@ pub struct EntryPoints([EntryPoint; FILTER + 1]);
 impl EntryPoints {
     /// The name under which an image exports its entry points.
     pub const SYMBOL: &core::ffi::CStr = c"weft_entry_points";
+    /// Loops that do nothing, and so pass no packet.
+    pub const IDLE: Self = {
+        extern "C" fn idle(_: &mut Lane, _: &mut Slot, _: &mut Outbox, _: NonNull<u8>, _: usize) {}
+        Self([idle; _])
+    };
 
     /// # Safety
     /// The image is still loaded, and `slot` holds maps of its program's shapes.

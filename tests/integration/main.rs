@@ -14,6 +14,7 @@ mod protocols;
 mod replacement;
 mod replay;
 mod rpc;
+mod stages;
 mod tcp;
 mod tenants;
 mod tutorial;

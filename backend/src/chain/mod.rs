@@ -4,60 +4,94 @@ mod graph;
 
 use std::sync::Arc;
 
-use weft_dataplane::Node;
+use weft_dataplane::{Node, Station};
 
 pub use self::graph::{EXITS, Graph, Step};
-use crate::compiler::{Asker, Chained, Compiler};
+use crate::compiler::{Asker, Chained, Compiler, Link};
+use crate::config::{Function, OnFailure};
 use crate::host::Loaded;
 
 #[derive(Clone, Default)]
 pub struct Wiring {
     pub steps: Vec<Step>,
     pub nodes: Vec<Node>,
-    joint: Option<Arc<Chained>>,
+    /// One for each stretch that has several functions; nothing if those stay apart.
+    joints: Vec<Option<Arc<Chained>>>,
 }
 
 /// Who has a chain compiled as one, and for which tenant.
 pub type Joiner<'j> = (&'j Arc<Compiler>, Asker, &'j str);
 
+/// The links that a packet can reach from `first` before it meets a stage. The rest have no code.
+fn stretch(links: &[Link], first: usize) -> Vec<Link> {
+    let mut reached = vec![first];
+    let keep = |(index, (built, hops)): (usize, &Link)| {
+        let built = built.clone().filter(|_| reached.contains(&index));
+        reached.extend(built.iter().flat_map(|_| hops.map(usize::from)));
+        (built, *hops)
+    };
+    links.iter().enumerate().map(keep).collect()
+}
+
 impl Wiring {
-    /// A name for which `find` has no function passes everything.
+    /// A name that is neither a stage nor one for which `find` has a function passes everything.
     pub fn new<'l>(
         graph: &Graph,
-        find: impl Fn(&str) -> Option<&'l Loaded>,
+        (find, stages): (impl Fn(&str) -> Option<&'l Loaded>, &[Function]),
         joiner: Option<Joiner<'_>>,
     ) -> Self {
-        let steps = graph.steps(&|name| find(name).is_some());
-        let found: Vec<_> = steps
-            .iter()
-            .filter_map(|(name, hops)| Some((find(name)?, *hops)))
-            .collect();
-        let links: Vec<_> = found
-            .iter()
-            .map(|(loaded, hops)| (loaded.built.clone(), *hops))
-            .collect();
-        let joint =
-            joiner.and_then(|(compiler, asker, tenant)| compiler.join(asker, tenant, &links));
-        let node = |(index, &(loaded, hops)): (usize, &(&Loaded, _))| Node {
-            code: loaded.built.code.clone(),
-            maps: loaded.maps.clone(),
-            hops,
-            joint: joint
-                .as_ref()
-                .filter(|_| index == 0)
-                .map(|joint| joint.code.clone()),
+        let is_stage = |name: &str| stages.iter().any(|stage| stage.name == name);
+        let steps = graph.steps(&|name| find(name).is_some() || is_stage(name));
+        let link = |(name, hops): &Step| (find(name).map(|it| it.built.clone()), *hops);
+        let node = |(name, hops): &Step| match find(name) {
+            Some(loaded) => Node {
+                code: loaded.built.code.clone(),
+                maps: loaded.maps.clone(),
+                hops: *hops,
+                joint: None,
+            },
+            None => Node::stage(*hops),
         };
+        let (links, mut nodes): (Vec<Link>, Vec<_>) =
+            steps.iter().map(|step| (link(step), node(step))).unzip();
+
+        let after_stages = links.iter().filter(|(built, _)| built.is_none());
+        let starts: Vec<_> = after_stages.flat_map(|(_, hops)| *hops).collect();
+        let mut joints = Vec::new();
+        for first in (0..links.len()).filter(|&at| at == 0 || starts.contains(&(at as u8))) {
+            let links = stretch(&links, first);
+            if links.iter().filter(|(built, _)| built.is_some()).count() > 1 {
+                let joint = joiner.and_then(|(compiler, asker, tenant)| {
+                    compiler.join((asker, tenant), &links, &nodes)
+                });
+                nodes[first].joint = joint.as_ref().map(|joint| joint.code.clone());
+                joints.push(joint);
+            }
+        }
         Self {
-            nodes: found.iter().enumerate().map(node).collect(),
             steps,
-            joint,
+            nodes,
+            joints,
         }
     }
 
-    /// True once a packet crosses the chain in one image.
+    /// True once a packet crosses the chain in one image, or in one between each two stages.
     pub fn is_joint(&self) -> bool {
-        self.joint
-            .as_ref()
-            .map_or(self.steps.len() <= 1, |joint| joint.code.is_complete())
+        let is_complete = |joint: &Arc<Chained>| joint.code.is_complete();
+        (self.joints.iter()).all(|joint| joint.as_ref().is_some_and(is_complete))
+    }
+
+    /// For each node, what the lanes need to know if it is a stage.
+    pub fn stations(&self, stages: &[Function]) -> Vec<Option<Station>> {
+        let station = |(name, hops): &Step| {
+            let stage = stages.iter().find(|stage| stage.name == *name)?;
+            Some(Station {
+                name: name.clone(),
+                hops: *hops,
+                fails_open: stage.on_failure == Some(OnFailure::Open),
+                timeout: stage.timeout(),
+            })
+        };
+        self.steps.iter().map(station).collect()
     }
 }

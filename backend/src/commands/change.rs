@@ -8,7 +8,7 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::control::{Backend, describe};
-use crate::config::{Config, Function};
+use crate::config::{Account, Config, Function, OnFailure};
 use crate::host::Outcome;
 use crate::operator::{Kind, Request};
 
@@ -97,6 +97,11 @@ pub enum FunctionEdit {
         /// The XDP program to start in [default: the first that no program array holds]
         #[arg(long, value_name = "NAME")]
         entry: Option<String>,
+        /// Make it a stage of this trust group, which a process or a VM then joins
+        #[arg(long, value_name = "GROUP", group = "source")]
+        stage: Option<String>,
+        #[command(flatten)]
+        keys: Box<StageKeys>,
         #[command(flatten)]
         backend: Backend,
     },
@@ -107,6 +112,25 @@ pub enum FunctionEdit {
         #[command(flatten)]
         backend: Backend,
     },
+}
+
+#[derive(Args)]
+pub struct StageKeys {
+    /// How many processes or VMs share the stage's flows [default: 1]
+    #[arg(long, value_name = "COUNT")]
+    replicas: Option<u32>,
+    /// What becomes of packets while the stage is dead [default: closed]
+    #[arg(long, value_name = "HOW")]
+    on_failure: Option<OnFailure>,
+    /// How long the stage may hold packets and finish none [default: 1000]
+    #[arg(long, value_name = "MILLISECONDS")]
+    timeout_ms: Option<u32>,
+    /// The user who may join the stage's group [default: the backend's]
+    #[arg(long, value_name = "USER")]
+    socket_owner: Option<String>,
+    /// The Unix group that may join it too
+    #[arg(long, value_name = "NAME")]
+    socket_group: Option<String>,
 }
 
 fn setting(text: &str) -> Result<(String, Value), &'static str> {
@@ -166,8 +190,12 @@ pub fn set_function(
         *path = std::path::absolute(&path)?;
     }
     function.read_files()?;
+    let (name, function) = (function.name.clone(), function.into());
     let program = backend.ask(&Request::SetFunction { tenant, function })?;
-    Ok(writeln!(out, "{}", describe(&program))?)
+    Ok(match program["socket"].as_str() {
+        Some(socket) => writeln!(out, "operator/{name}: a stage, which joins by {socket}"),
+        None => writeln!(out, "{}", describe(&program)),
+    }?)
 }
 
 impl Command {
@@ -194,6 +222,8 @@ impl Command {
                 object,
                 registry,
                 entry,
+                stage,
+                keys,
                 backend,
             }) => {
                 let function = Function {
@@ -203,6 +233,12 @@ impl Command {
                     object,
                     registry,
                     entry,
+                    stage,
+                    replicas: keys.replicas,
+                    on_failure: keys.on_failure,
+                    timeout_ms: keys.timeout_ms,
+                    socket_owner: keys.socket_owner.map(Account::Name),
+                    socket_group: keys.socket_group.map(Account::Name),
                     ..Function::default()
                 };
                 return set_function(&backend, tenant, function, out);

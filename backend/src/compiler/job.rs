@@ -23,8 +23,9 @@ pub struct Job {
     pub max_cost: u64,
     /// [`Tier::Quick`] allows that tier for a large program.
     pub options: Options,
-    /// Instead of an object: the functions of a chain, each with its edges.
-    pub links: Vec<(Job, Hops)>,
+    /// Instead of an object: the nodes of a chain, each with its edges. The image starts at the
+    /// first that has a job, and ends at any that has none.
+    pub links: Vec<(Option<Job>, Hops)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -92,19 +93,23 @@ impl Job {
     /// The summary is the first function's.
     fn join(&self, provider: &Provider) -> Result<Product, Refusal> {
         let started = Instant::now();
-        let programs = self.links.iter().map(|(job, _)| Ok(job.admit(provider)?.0));
+        let admit = |job: &Job| Ok(job.admit(provider)?.0);
+        let programs = (self.links.iter()).map(|(job, _)| job.as_ref().map(admit).transpose());
         let programs = programs.collect::<Result<Vec<_>, Refusal>>()?;
+        let mut numbered = programs.iter().enumerate();
+        let first = numbered.find_map(|(index, program)| Some((index, program.as_ref()?)));
+        let (first, program) = first.ok_or_else(|| broken("the chain has no function"))?;
         let verify_time = started.elapsed();
         let nodes = programs.iter().zip(&self.links);
         let nodes: Vec<_> = nodes
             .map(|(program, &(_, hops))| Node {
-                program: Some(program),
+                program: program.as_ref(),
                 hops,
             })
             .collect();
         Ok(Product {
-            code: weft_jit::compile_chain(&nodes, 0, self.options).map_err(broken)?,
-            summary: programs[0].summary().clone(),
+            code: weft_jit::compile_chain(&nodes, first, self.options).map_err(broken)?,
+            summary: program.summary().clone(),
             tier: self.options.tier,
             verify_time,
             compile_time: started.elapsed() - verify_time,

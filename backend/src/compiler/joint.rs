@@ -4,7 +4,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, Weak};
 
-use weft_dataplane::Joint;
+use weft_dataplane::{Joint, Node};
 use weft_runtime::chain::Hops;
 
 use super::job::{Job, Product};
@@ -17,10 +17,13 @@ use crate::lock;
 const MOST_IN_ALL: u32 = 8192;
 const MOST_IN_EACH: u32 = 4096;
 
+/// A node with its edges. It has no code if the image ends there, or never gets there.
+pub type Link = (Option<Arc<Built>>, Hops);
+
 /// A chain's joint image. Tenants that run the same functions in the same graph share it.
 pub struct Chained {
     pub code: Arc<Joint>,
-    links: Vec<(Arc<Built>, Hops)>,
+    links: Vec<Link>,
     description: String,
     file: Arc<Entry>,
 }
@@ -33,31 +36,33 @@ pub struct Joints {
 }
 
 impl Compiler {
-    /// Nothing if the chain gains nothing by it, or is too large.
+    /// The image starts at the first link that has code. Nothing if it would be too large.
     pub fn join(
         self: &Arc<Self>,
-        asker: Asker,
-        tenant: &str,
-        links: &[(Arc<Built>, Hops)],
+        (asker, tenant): (Asker, &str),
+        links: &[Link],
+        nodes: &[Node],
     ) -> Option<Arc<Chained>> {
-        let sizes = || links.iter().map(|(built, _)| built.summary.instructions);
-        if links.len() < 2 || sizes().sum::<u32>() > MOST_IN_ALL || sizes().max()? > MOST_IN_EACH {
+        let functions = || links.iter().filter_map(|(built, _)| built.as_ref());
+        let sizes = || functions().map(|built| built.summary.instructions);
+        if sizes().sum::<u32>() > MOST_IN_ALL || sizes().max()? > MOST_IN_EACH {
             return None;
         }
-        let describe = |(built, hops): &(Arc<Built>, Hops)| {
-            format!(
-                "{} {hops:?}\n",
-                built.key.describe(built.summary.cost.is_none())
-            )
+        let describe = |((built, hops), node): (&Link, &Node)| match built {
+            Some(built) => {
+                let key = built.key.describe(built.summary.cost.is_none());
+                format!("{key} {hops:?}\n")
+            }
+            None => format!("{:?}\n", node.code.shapes()),
         };
-        let description: String = links.iter().map(describe).collect();
+        let description: String = links.iter().zip(nodes).map(describe).collect();
         let mut known = lock(&self.joints.known);
         let chained = known
             .get(&description)
             .and_then(Weak::upgrade)
             .unwrap_or_else(|| {
                 let chained = Arc::new(Chained {
-                    code: Arc::new(Joint::new(links.iter().map(|(built, _)| &*built.code))),
+                    code: Arc::new(Joint::new(nodes.iter().map(|node| &*node.code))),
                     links: links.to_vec(),
                     file: self.store.hold(&description),
                     description: description.clone(),
@@ -106,11 +111,11 @@ impl Compiler {
     }
 
     fn compile_chain(&self, asker: Asker, tenant: String, chained: &Chained) {
-        let first = &chained.links[0].0;
-        let links = chained
-            .links
-            .iter()
-            .map(|(built, hops)| (built.final_job(), *hops));
+        let Some(first) = chained.links.iter().find_map(|link| link.0.as_ref()) else {
+            return;
+        };
+        let link = |(built, hops): &Link| (built.as_ref().map(|it| it.final_job()), *hops);
+        let links = chained.links.iter().map(link);
         let order = Order {
             asker,
             tenant,

@@ -20,8 +20,8 @@ use weft_jit::{Image, Options, Tier};
 
 use self::cache::{Cache, KEPT, KEPT_FOR_REGISTRY};
 use self::job::{Job, Product, broken};
-pub use self::joint::Chained;
 use self::joint::Joints;
+pub use self::joint::{Chained, Link};
 use self::store::{Entry, Store};
 use self::suspects::{Attempt, Suspects};
 use self::turns::Turns;

@@ -12,10 +12,11 @@ use weft_dataplane::MAX_ARENA;
 use super::function::{check_functions, check_wire};
 use super::network::check_networks;
 use super::port::check_port;
+use super::stage::check_stages;
 use super::{Config, DeviceKind, Tenant};
 
 /// The most bytes in the path of a Unix socket.
-const MAX_PATH: usize = 107;
+pub const MAX_PATH: usize = 107;
 pub const MAX_TENANTS: usize = 1024;
 
 /// True for names that are safe in a path and in a log line.
@@ -161,7 +162,8 @@ fn check_member(config: &Config, tenant: &Tenant) -> Result<()> {
         tenant.max_rate.is_none_or(|rate| rate.0 >= 64_000),
         "`max_rate` is below 64 kbit/s: give it a unit, as in \"100 Mbit/s\""
     );
-    check_functions(tenant)
+    check_functions(tenant)?;
+    check_stages(config, tenant)
 }
 
 fn check_tenant(config: &Config, tenant: &Tenant) -> Result<()> {

@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 use weft_abi::MAX_SLOTS;
 use weft_functions::Configured;
 
+use super::access::{Account, Mode};
 use super::check::names;
 use super::units::{Percent, Rate};
-use super::{Config, Tenant, Unproven, default_cost, number, suggest, text};
+use super::{Config, OnFailure, Tenant, Unproven, default_cost, number, suggest, text};
 use crate::chain::{EXITS, Graph};
 
 const MAX_FUNCTIONS: usize = 64;
@@ -25,6 +26,14 @@ pub struct Function {
     pub rules: Option<PathBuf>,
     pub object: Option<PathBuf>,
     pub registry: Option<String>,
+    /// The trust group, if it is a stage. The next six keys are for stages.
+    pub stage: Option<String>,
+    pub replicas: Option<u32>,
+    pub on_failure: Option<OnFailure>,
+    pub timeout_ms: Option<u32>,
+    pub socket_owner: Option<Account>,
+    pub socket_group: Option<Account>,
+    pub socket_mode: Option<Mode>,
     /// The XDP program to start in.
     pub entry: Option<String>,
     /// What the two files hold, in their place or once they have been read.
@@ -143,10 +152,15 @@ impl Function {
             "that word ends a path of a chain: choose another name"
         );
         let has_object = self.object.is_some() || self.object_hex.is_some();
-        let sources = [self.stock.is_some(), has_object, self.registry.is_some()];
+        let sources = [
+            self.stock.is_some(),
+            has_object,
+            self.registry.is_some(),
+            self.stage.is_some(),
+        ];
         ensure!(
             sources.iter().filter(|is_set| **is_set).count() == 1,
-            "set one of `stock`, `object` and `registry`"
+            "set one of `stock`, `object`, `registry` and `stage`"
         );
         let stocks = weft_functions::NAMES.iter().copied();
         match self.stock.as_deref() {

@@ -8,6 +8,7 @@ mod network;
 mod observe;
 mod port;
 mod sandbox;
+mod stage;
 mod text;
 mod units;
 
@@ -20,14 +21,15 @@ use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize};
 use weft_dataplane::NetworkId;
 
-pub use self::access::Access;
-use self::access::{Account, Mode};
+use self::access::Mode;
+pub use self::access::{Access, Account};
 pub use self::check::{MAX_TENANTS, is_name};
 pub use self::function::{Function, Wire};
 use self::network::Network;
 pub use self::observe::Observe;
 pub use self::port::Port;
 use self::sandbox::Sandbox;
+pub use self::stage::OnFailure;
 pub use self::text::{explain, suggest};
 use self::units::{Percent, Rate};
 

@@ -89,8 +89,8 @@ impl Chains {
             Asker::Guest(tenant.index),
             tenant.config.name.as_str(),
         );
-        let wirings =
-            [ingress, egress].map(|graph| Wiring::new(&graph, find, is_started.then_some(joiner)));
+        let wirings = [ingress, egress]
+            .map(|graph| Wiring::new(&graph, (find, &[]), is_started.then_some(joiner)));
         let chains = tenant
             .lanes
             .prepare_chains([&wirings[0].nodes, &wirings[1].nodes])?;

@@ -16,6 +16,7 @@ use super::chains::Chains;
 use super::memory::{Arena, Table};
 use crate::compiler::{Built, Times};
 use crate::host::{Loaded, Tenant};
+use crate::stage::Membership;
 
 /// A reply's body, or its status and message.
 pub type Answer = Result<Vec<u8>, (Status, String)>;
@@ -30,6 +31,8 @@ pub struct Session {
     pub chains: Chains,
     claims: Claims,
     pub is_started: bool,
+    /// Set while a stage's VM has a seat.
+    pub membership: Option<Membership>,
 }
 
 fn invalid(message: impl Into<String>) -> (Status, String) {
@@ -85,6 +88,7 @@ impl Session {
     ///
     /// Tracing handlers' stores would slow every one, so all of the arena counts as dirty.
     pub fn reset(&mut self, tenant: &Tenant, table: &Table) {
+        self.membership = None;
         if let Some(arena) = &self.arena {
             tenant.lanes.reset(None);
             for piece in &arena.pieces {
@@ -132,6 +136,7 @@ impl Session {
             Operation::Claim => self.claim(tenant, exactly(body)?),
             Operation::Release => self.release(tenant, exactly(body)?),
             Operation::Chain => self.set_chain(tenant, body),
+            Operation::Join => return self.join(tenant, body, bells()),
             Operation::Start => self.start(tenant, bells()),
             _ => Err((
                 Status::Unsupported,
@@ -316,6 +321,17 @@ impl Session {
         self.chains.edit(body)?;
         self.chains.enforce(tenant, &self.attached, self.is_started);
         Ok(())
+    }
+
+    fn join(&mut self, tenant: &Tenant, body: &[u8], bells: Option<Bells>) -> Answer {
+        let caller = tenant.caller.as_ref().ok_or_else(|| {
+            invalid("this device is a tenant's: give a stage's VM the socket TENANT@GROUP.sock")
+        })?;
+        let bells = bells.ok_or_else(|| invalid("the event ring has no kick"))?;
+        self.membership = None;
+        let membership = caller.join_in(&self.arena()?.memory, body, bells)?;
+        let seating = self.membership.insert(membership).seat.seating;
+        Ok(seating.as_bytes().to_vec())
     }
 
     fn check_protocol(&self, slot: u32) -> Result<(), (Status, String)> {

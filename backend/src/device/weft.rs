@@ -148,6 +148,11 @@ impl Weft<'_> {
                 if index == EVENT_RING && lock(&self.tenant.guest).is_started {
                     self.tenant.lanes.set_call(new.call.clone());
                 }
+                if index == EVENT_RING
+                    && let Some(membership) = &lock(&self.tenant.guest).membership
+                {
+                    membership.seat.set_call(new.call.clone());
+                }
                 self.signal(ring);
             }
         }
@@ -257,6 +262,11 @@ impl Weft<'_> {
         if operation != Operation::Hello && !lock(&tenant.guest).is_greeted() {
             let message = "the device knows nothing of this driver: say hello";
             return Some((Err((Status::NeedsHello, message.into())), state));
+        }
+        let for_stages = [Operation::Hello, Operation::Arena, Operation::Join];
+        if tenant.caller.is_some() && !for_stages.contains(&operation) {
+            let message = "this device is a stage's: open it as one, or use a tenant's socket";
+            return Some((Err((Status::Unsupported, message.into())), state));
         }
         if !matches!(operation, Operation::Admit | Operation::AdmitByName) {
             let bells = || bells(&state.rings.as_ref()?[EVENT_RING].setup);

@@ -9,7 +9,6 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, bail};
 use log::Level;
 use serde::{Deserialize, Serialize};
-use weft_dataplane::Owner;
 
 use super::doors::Doors;
 use super::settings::settings;
@@ -17,6 +16,7 @@ use super::{Host, Tenant};
 use crate::config::{self, Config};
 use crate::lock;
 use crate::operator::{Intent, Rig, Rigger, State, Stored};
+use crate::stage::Crew;
 use crate::throttle::Throttle;
 
 /// What is in force. Whoever holds it is the one to change the backend.
@@ -191,6 +191,11 @@ impl Host {
                 .make(config, tenant)
                 .with_context(|| format!("tenant `{}`", tenant.name))?;
         }
+        for Plan { config: member, .. } in &plans {
+            doors
+                .make_for_stages(config, member)
+                .with_context(|| format!("{} `{}`", member.kind(), member.name))?;
+        }
         let rigs = plans
             .iter()
             .map(|plan| (plan.config.name.as_str(), &*plan.rig));
@@ -203,6 +208,10 @@ impl Host {
             .apply(&settings(config, &members, self.keys.as_deref()));
         pending.commit();
 
+        for Plan { config: member, .. } in &plans {
+            let granted = doors.grant_to_stages(config, member);
+            granted.unwrap_or_else(|error| log::warn!("{}: {error:#}", member.name));
+        }
         let (before, mut outcome) = (self.tenants(), Outcome::default());
         let tenants: Vec<_> = plans
             .into_iter()
@@ -222,6 +231,7 @@ impl Host {
             .filter(|tenant| tenant.rig().failure.is_none())
         {
             let served = doors.serve(tenant, config.access_of(&tenant.live()), tenants.len() == 1);
+            let served = served.and_then(|()| doors.serve_stages(config, tenant));
             served.unwrap_or_else(|error| {
                 tenant.log.always(
                     Level::Error,
@@ -259,15 +269,18 @@ impl Host {
                     true => outcome.reconnected.push(name),
                     false => outcome.added.push(name),
                 }
+                let lanes = self.dataplane.tenant(index)?;
                 Arc::new(Tenant {
+                    crew: Crew::new(&member, lanes.clone(), config.max_packet()).into(),
+                    caller: None,
                     index,
                     config: (*member).clone(),
                     mtu: config.mtu_of(&member),
-                    lanes: self.dataplane.tenant(index)?,
+                    lanes,
                     window: self.windows[index].clone(),
                     keys: self.keys.clone(),
                     compiler: self.compiler.clone(),
-                    log: Throttle::new(&member.name),
+                    log: Throttle::new(&member.name).into(),
                     live: Mutex::new(Arc::new(member.into_owned())),
                     allowances: Default::default(),
                     guest: Mutex::default(),
@@ -284,7 +297,7 @@ impl Host {
                 let chains = tenant
                     .lanes
                     .prepare_chains([&ingress.nodes, &egress.nodes])?;
-                tenant.lanes.set_chains(Owner::Operator, chains);
+                tenant.crew.enforce(&rig, chains);
             }
         }
         Some(tenant)

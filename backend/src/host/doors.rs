@@ -1,6 +1,7 @@
 //! The tenants' sockets, and the threads that serve them.
 
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use crate::config::{self, Access, Config};
 use crate::device::Server;
 use crate::endpoint::{Endpoint, Endpoints};
 use crate::sockets::{self, Sockets};
+use crate::stage;
 
 /// It outlasts a change that disconnects the guest, which then comes back by it.
 struct Door {
@@ -31,6 +33,8 @@ pub struct Doors {
     /// Both are by the tenants' names.
     given: Endpoints,
     open: HashMap<String, Door>,
+    /// The trust groups', by their paths.
+    groups: HashMap<PathBuf, stage::Door>,
 }
 
 impl Doors {
@@ -39,6 +43,7 @@ impl Doors {
             sockets,
             given,
             open: HashMap::new(),
+            groups: HashMap::new(),
         }
     }
 
@@ -105,8 +110,57 @@ impl Doors {
         Ok(())
     }
 
+    /// Gives each of a tenant's or a wire's trust groups its socket, unless it has one.
+    pub fn make_for_stages(&mut self, config: &Config, member: &config::Tenant) -> Result<()> {
+        for (group, stages) in member.groups() {
+            let (path, access) = (
+                config.socket_of_group(&member.name, group),
+                stages[0].access(),
+            );
+            access.ids()?;
+            if let Entry::Vacant(place) = self.groups.entry(path.clone()) {
+                let listener = self.sockets.listen(path, &access)?;
+                place.insert(stage::Door::new(listener, group, access));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the groups' sockets their new owners, before anyone is made to join again.
+    pub fn grant_to_stages(&mut self, config: &Config, member: &config::Tenant) -> Result<()> {
+        for (group, stages) in member.groups() {
+            let (path, access) = (
+                config.socket_of_group(&member.name, group),
+                stages[0].access(),
+            );
+            if let Some(door) = self.groups.get_mut(&path).filter(|it| it.access != access) {
+                sockets::grant(&path, &access)?;
+                door.access = access;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn serve_stages(&self, config: &Config, tenant: &Arc<Tenant>) -> Result<()> {
+        for group in tenant.live().groups().into_keys() {
+            let path = config.socket_of_group(&tenant.config.name, group);
+            if let Some(door) = self.groups.get(&path) {
+                door.serve(tenant)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Disconnects the guests of the tenants that `config` does not have, and removes their sockets.
     pub fn keep_only(&mut self, config: &Config) {
+        let mut wanted = HashSet::new();
+        for member in config.members() {
+            let groups = member.groups().into_keys();
+            wanted.extend(groups.map(|group| config.socket_of_group(&member.name, group)));
+        }
+        for (path, _) in self.groups.extract_if(|path, _| !wanted.contains(path)) {
+            self.sockets.remove(&path);
+        }
         for (name, door) in self
             .open
             .extract_if(|name, _| config.tenants.iter().all(|tenant| tenant.name != *name))

@@ -2,14 +2,19 @@
 
 use std::sync::{Arc, Mutex};
 
+use anyhow::{Context, Result};
 use weft_abi::Counter;
-use weft_dataplane::{Keys, Memory, Window};
+use weft_dataplane::{Keys, MAX_ARENA, Memory, Window};
 use weft_runtime::map::Map;
 
 use crate::compiler::{Built, Compiler};
 use crate::operator::Rig;
+use crate::stage::{Caller, Crew};
 use crate::throttle::Throttle;
 use crate::{config, device, lock};
+
+/// A stage makes three requests each time that it tries to join.
+const STAGE_REQUESTS_PER_SECOND: u32 = 1000;
 
 /// A program with its maps. Each memory holds every lane's copy.
 #[derive(Clone)]
@@ -40,13 +45,41 @@ pub struct Tenant {
     pub window: Arc<Window>,
     pub keys: Option<Arc<Keys>>,
     pub compiler: Arc<Compiler>,
-    pub log: Throttle,
+    pub log: Arc<Throttle>,
     pub allowances: device::Allowances,
     pub guest: Mutex<device::Session>,
     pub operator: Mutex<Arc<Rig>>,
+    pub crew: Arc<Crew>,
+    /// Set if this only stands for the device of a stage's VM.
+    pub caller: Option<Caller>,
 }
 
 impl Tenant {
+    /// What a stage's hypervisor is served as: a tenant with an arena, and no lane or address.
+    pub fn for_stage(&self, caller: Caller) -> Result<Arc<Self>> {
+        let mut config = config::Tenant::default();
+        config.name.clone_from(&self.config.name);
+        (config.lanes, config.max_arena_mib) = (self.config.lanes, MAX_ARENA >> 20);
+        config.max_requests_per_second = STAGE_REQUESTS_PER_SECOND;
+        Ok(Arc::new(Self {
+            index: self.index,
+            live: Mutex::new(Arc::new(config.clone())),
+            mtu: self.mtu,
+            lanes: self.lanes.without_lanes(),
+            // Like the packet buffers that it holds copies of, it has no protection key.
+            window: Window::reserve(1, None)?.pop().context("no window")?,
+            keys: self.keys.clone(),
+            compiler: self.compiler.clone(),
+            log: self.crew.log.clone(),
+            allowances: device::Allowances::default(),
+            guest: Mutex::default(),
+            operator: Mutex::default(),
+            crew: self.crew.clone(),
+            caller: Some(caller),
+            config,
+        }))
+    }
+
     pub fn live(&self) -> Arc<config::Tenant> {
         lock(&self.live).clone()
     }

@@ -34,6 +34,7 @@ impl Host {
                         tenant.log.log(Level::Info, format_args!("printk: {line}"))
                     });
                 }
+                tenant.crew.report();
                 if let Some(reason) = tenant.quarantine() {
                     quarantined.insert(tenant.index);
                     if !before.contains(&tenant.index) {

@@ -52,7 +52,7 @@ pub enum Request {
     },
     SetFunction {
         tenant: String,
-        function: Function,
+        function: Box<Function>,
     },
     RemoveFunction {
         tenant: String,
@@ -122,7 +122,7 @@ pub fn answer(host: &Host, request: Request, capture: &mut Option<Capture>) -> R
             })
         }),
         Request::SetFunction { tenant, function } => {
-            set_function(host, &tenant, function, Intent::Load)
+            set_function(host, &tenant, *function, Intent::Load)
         }
         Request::RemoveFunction { tenant, name } => change(&|config| {
             functions(host, config, &tenant)?.retain(|function| function.name != name);
@@ -261,7 +261,7 @@ fn functions<'c>(
         .context("the tenant has just been removed")
 }
 
-/// Answers with the program, as the status describes it.
+/// Answers with the program, as the status describes it; or with a stage's socket.
 fn set_function(host: &Host, tenant: &str, function: Function, intent: Intent) -> Result<Value> {
     let name = function.name.clone();
     let occasion = Occasion {
@@ -277,6 +277,10 @@ fn set_function(host: &Host, tenant: &str, function: Function, intent: Intent) -
         Ok(())
     })?;
     let rig = host.tenant(tenant)?.rig();
+    let mut stages = rig.stages.iter().filter(|stage| stage.name == name);
+    if let Some(group) = stages.find_map(|stage| stage.stage.as_ref()) {
+        return Ok(json!({ "socket": host.config.socket_of_group(tenant, group) }));
+    }
     let running = rig
         .running(&name)
         .context("the function has just been removed")?;

@@ -30,6 +30,8 @@ pub struct Running {
 #[derive(Default)]
 pub struct Rig {
     pub functions: Vec<Arc<Running>>,
+    /// The functions that run elsewhere.
+    pub stages: Vec<Function>,
     /// What each function last replaced.
     previous: Vec<Arc<Running>>,
     graphs: [Graph; 2],
@@ -131,13 +133,16 @@ impl<'r> Rigger<'r> {
         special: Option<(&str, Intent)>,
     ) -> Result<Arc<Rig>> {
         let (none, graphs) = (Rig::default(), tenant.graphs()?);
+        let (stages, functions): (Vec<_>, Vec<_>) =
+            tenant.functions.iter().partition(|it| it.stage.is_some());
         let same = old.filter(|old| carries_on && old.failure.is_none());
         if let Some(old) = same.filter(|old| special.is_none() && old.graphs == graphs)
             && old
                 .functions
                 .iter()
                 .map(|running| &running.function)
-                .eq(&tenant.functions)
+                .eq(functions.iter().copied())
+            && old.stages.iter().eq(stages.iter().copied())
         {
             return Ok(old.clone());
         }
@@ -147,9 +152,10 @@ impl<'r> Rigger<'r> {
         );
         let mut rig = Rig {
             graphs,
+            stages: stages.into_iter().cloned().collect(),
             ..Rig::default()
         };
-        for function in &tenant.functions {
+        for function in functions {
             let name = &function.name;
             let intent = special
                 .filter(|(special, _)| special == name)
@@ -182,7 +188,7 @@ impl<'r> Rigger<'r> {
         rig.chains = rig
             .graphs
             .each_ref()
-            .map(|graph| Wiring::new(graph, find, Some(joiner)));
+            .map(|graph| Wiring::new(graph, (find, &rig.stages), Some(joiner)));
         Ok(Arc::new(rig))
     }
 

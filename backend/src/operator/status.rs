@@ -124,6 +124,7 @@ fn tenant(tenant: &Tenant, lanes: &[LaneSurvey]) -> shown::Tenant {
         backlog: lanes.iter().map(|lane| lane.waiting as u64).sum(),
         queues: lanes.iter().flat_map(queues).collect(),
         chains: chains.iter().map(Chain::describe).collect(),
+        stages: tenant.crew.describe(),
     }
 }
 

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod observed;
+mod staged;
 
 use std::mem::MaybeUninit;
 use std::sync::Arc;

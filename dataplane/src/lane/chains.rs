@@ -16,6 +16,7 @@ use super::{LaneState, bytes, faults, source};
 use crate::chain::{Owner, Place};
 use crate::dpdk::BURST;
 use crate::inbox::Side;
+use crate::stage::{LOST, TOO_BIG};
 use crate::tap::Point;
 
 /// Not an exit of any chain: the frame's headers no longer make sense.
@@ -46,10 +47,27 @@ impl LaneState {
 
     #[inline(never)]
     fn filter_tenants(&mut self, link: &mut Link<'_>, place: Place, frames: &mut Vec<Frame>) {
-        for frame in frames.iter_mut() {
-            frame.finish_checksums();
+        finish_checksums(frames);
+        let exits = self.run_chain(link, place, frames);
+        self.follow_exits(link, place, frames, exits);
+        if (place.owner, place.side) == (Owner::Guest, Side::Outside)
+            && !link.fabric.scratch.outgoing.is_empty()
+        {
+            let mut bounced = std::mem::take(&mut link.fabric.scratch.outgoing);
+            self.leave_guest(link, &mut bounced);
+            link.fabric.scratch.outgoing = bounced;
         }
-        let mut exits = self.run_chain(link, place, frames);
+    }
+
+    /// Leaves in `frames` those that have passed a tenant's chain.
+    #[inline(always)]
+    pub(super) fn follow_exits(
+        &mut self,
+        link: &mut Link<'_>,
+        place: Place,
+        frames: &mut Vec<Frame>,
+        mut exits: Vec<Next>,
+    ) {
         for (frame, exit) in frames.iter_mut().zip(&mut exits) {
             if *exit >= chain::BOUNCE && frame.parse().is_none() {
                 *exit = MALFORMED;
@@ -58,13 +76,6 @@ impl LaneState {
         self.sort(link, frames, exits, chain::OUT, |state, link, frame| {
             state.bounce(link, place, frame)
         });
-        if (place.owner, place.side) == (Owner::Guest, Side::Outside)
-            && !link.fabric.scratch.outgoing.is_empty()
-        {
-            let mut bounced = std::mem::take(&mut link.fabric.scratch.outgoing);
-            self.leave_guest(link, &mut bounced);
-            link.fabric.scratch.outgoing = bounced;
-        }
     }
 
     /// Returns each frame's exit, in the scratch list.
@@ -121,6 +132,8 @@ impl LaneState {
                     chain::DROP => (Counter::DropHandler, 1),
                     chain::FAULT => (Counter::DropFault, 0),
                     MALFORMED => (Counter::DropMalformed, 1),
+                    LOST => (Counter::DropStage, 1),
+                    TOO_BIG => (Counter::DropTooBig, 1),
                     _ => (Counter::DropNoRoute, 1),
                 };
                 self.lane.counters.add(reason, count);
@@ -203,7 +216,10 @@ impl LaneState {
     /// Sends frames that the guest may send, and leaves the list empty.
     #[inline(always)]
     fn leave_guest(&mut self, link: &mut Link<'_>, frames: &mut Vec<Frame>) {
-        if self.has_chain(Owner::Operator, Side::Inside) {
+        if self.is_staged(Side::Inside) {
+            finish_checksums(frames);
+            self.queue_for_stages(link, Side::Inside, frames);
+        } else if self.has_chain(Owner::Operator, Side::Inside) {
             self.filter(link, (Owner::Operator, Side::Inside), frames);
             frames
                 .drain(..)
@@ -218,7 +234,7 @@ impl LaneState {
     }
 
     /// Returns false if the frame is one that the tenant may not send.
-    fn leave_operator(&mut self, link: &mut Link<'_>, frame: Frame) -> bool {
+    pub(super) fn leave_operator(&mut self, link: &mut Link<'_>, frame: Frame) -> bool {
         let Some(frame) = self.check(link, frame, Owner::Operator) else {
             return false;
         };
@@ -239,10 +255,13 @@ impl LaneState {
         frames: &mut Vec<Frame>,
     ) {
         for side in Side::BOTH {
-            self.receive(link, index, side, frames);
-            let Some(first) = frames.first() else {
+            let is_staged = self.is_staged(side);
+            if !(is_staged && self.is_held_back(side)) {
+                self.receive(link, index, side, frames);
+            }
+            if frames.is_empty() && !is_staged {
                 continue;
-            };
+            }
             if self.operator.is_none() {
                 self.lane
                     .counters
@@ -252,20 +271,17 @@ impl LaneState {
                     .for_each(|frame| link.fabric.recycle(frame));
                 continue;
             }
-            if first.is(Frame::FROM_KERNEL) {
+            if frames.first().is_some_and(|it| it.is(Frame::FROM_KERNEL)) {
                 frames.iter_mut().for_each(finish_kernels_checksum);
             }
-            let exits = self.run_chain(
-                link,
-                Place {
-                    owner: Owner::Operator,
-                    side,
-                },
-                frames,
-            );
+            let owner = Owner::Operator;
+            let exits = match is_staged {
+                true => self.cross_stages(link, side, frames),
+                false => self.run_chain(link, Place { owner, side }, frames),
+            };
             // Most bursts go all one way, and stay in their list.
-            let (kept, onward) = match exits[0] {
-                chain::BOUNCE => (chain::BOUNCE, side),
+            let (kept, onward) = match exits.first() {
+                Some(&chain::BOUNCE) => (chain::BOUNCE, side),
                 _ => (chain::OUT, side.other()),
             };
             let mut others = std::mem::take(&mut link.fabric.scratch.outgoing);
@@ -284,6 +300,13 @@ impl LaneState {
 
 fn finish_kernels_checksum(frame: &mut Frame) {
     if frame.parse().is_some() {
+        frame.finish_checksums();
+    }
+}
+
+#[inline(always)]
+pub(super) fn finish_checksums(frames: &mut [Frame]) {
+    for frame in frames.iter_mut() {
         frame.finish_checksums();
     }
 }

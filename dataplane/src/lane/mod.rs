@@ -7,6 +7,7 @@ pub mod network;
 mod protocols;
 pub mod source;
 mod stack;
+mod stages;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -24,6 +25,7 @@ use crate::inbox::Side;
 use crate::keys::Rights;
 use crate::schedule::account::{Account, Bill};
 use crate::settings::TenantSettings;
+use crate::stage::Stages;
 use crate::tap::{Point, Taps};
 
 /// By [`Side`].
@@ -36,6 +38,8 @@ pub struct LaneState {
     pub guest: Guest,
     /// They stand between the guest and the switch. Nothing until they have first been set.
     pub operator: Option<Chains>,
+    /// Nothing while the operator gives the tenant no stage.
+    pub stages: Option<Box<Stages>>,
     /// The ports of a wire.
     wire: Option<[usize; 2]>,
     /// One bit for each of the guest's slots that holds a protocol.
@@ -93,6 +97,7 @@ impl LaneState {
             account: Account::default(),
             guest: Guest::default(),
             operator: None,
+            stages: None,
             wire: tenant.wire,
             protocols: 0,
             has_egress: false,
@@ -161,7 +166,8 @@ impl LaneState {
 
     /// The eventfds that wake the lane.
     pub fn kicks(&self) -> impl Iterator<Item = &Arc<OwnedFd>> {
-        self.guest.kicks()
+        let stages = self.stages.iter().flat_map(|stages| stages.kicks());
+        self.guest.kicks().chain(stages)
     }
 
     /// How many of the tenant's lanes take packets, as far as this one knows.
@@ -176,6 +182,7 @@ impl LaneState {
 
     /// Says whether the guest must kick.
     pub fn set_host_sleeps(&self, sleeps: bool) {
+        self.stages.iter().for_each(|it| it.set_host_sleeps(sleeps));
         if let Some(nic) = &self.guest.nic {
             self.open_arena();
             nic.set_host_sleeps(sleeps);
@@ -222,6 +229,9 @@ impl LaneState {
             return Err(visit_at);
         }
         self.open_arena();
+        if self.stages.is_some() {
+            return self.find_work_with_stages(link, index, receive_at);
+        }
         let ready = self.ready_queues();
         let receive_at = if link.fabric.inboxes[index].is_empty() {
             u64::MAX
@@ -260,13 +270,17 @@ impl LaneState {
             None => self.run_tenant(link, index, ready, &mut frames),
         }
         link.fabric.scratch.incoming = frames;
+        let moved = match self.stages {
+            Some(_) => self.finish_with_stages(link),
+            None => 0,
+        };
         if !self.lane.trace.lines().is_empty() {
             self.health.call_for_attention();
         }
 
         let [received, consumed, fired, sent, received_bytes, sent_bytes] =
             std::array::from_fn(|at| self.lane.counters.get(TALLIED[at]) - before[at]);
-        let items = sent.max(received + consumed + fired);
+        let items = sent.max(received + consumed + fired).max(moved);
         let bill = Bill {
             items,
             received_bytes,
@@ -305,8 +319,12 @@ impl LaneState {
         if is_running {
             guest::record_clock(&self.lane);
         }
-        self.receive(link, index, Side::Outside, frames);
-        self.filter(link, (Owner::Operator, Side::Outside), frames);
+        if self.is_staged(Side::Outside) {
+            self.receive_through_stages(link, index, frames);
+        } else {
+            self.receive(link, index, Side::Outside, frames);
+            self.filter(link, (Owner::Operator, Side::Outside), frames);
+        }
         // What the guest's own egress chain bounced has never left it.
         if link.fabric.inboxes[index].len(Side::Inside) > 0 {
             link.fabric
@@ -324,15 +342,20 @@ impl LaneState {
         if self.network.next_retry().is_some_and(|due| due <= link.now) {
             self.network.retry(link, &mut self.lane.counters);
         }
-        let parked = self.network.parked();
-        link.fabric
-            .inboxes
-            .recount(std::mem::replace(&mut self.parked, parked), parked);
+        self.recount_parked(link);
         let faulted = faults(&self.lane) - self.settled_faults;
         self.settled_faults += faulted;
         if faulted > 0 && self.window.is_overrun(faulted, link.now) {
             self.health.quarantine();
         }
+    }
+
+    #[inline(always)]
+    fn recount_parked(&mut self, link: &mut Link<'_>) {
+        let parked = self.network.parked() + self.stages.as_ref().map_or(0, |it| it.frames());
+        link.fabric
+            .inboxes
+            .recount(std::mem::replace(&mut self.parked, parked), parked);
     }
 
     /// Without a guest, the tenant's addresses answer only if the operator has functions there.
@@ -358,13 +381,16 @@ impl LaneState {
     #[inline(always)]
     pub fn may_need_ringing(&self) -> bool {
         let nic = self.guest.nic.as_ref();
-        self.lane.pushed | self.drained != 0 || nic.is_some_and(|nic| nic.may_need_ringing)
+        self.lane.pushed | self.drained != 0
+            || self.stages.is_some()
+            || nic.is_some_and(|nic| nic.may_need_ringing)
     }
 
     /// Rings the guest if it sleeps on a queue that has changed, and returns how many times. A full
     /// fence must come first.
     pub fn ring(&mut self, ringer: &mut Ringer) -> u64 {
         let mut count = self.guest.nic.as_mut().map_or(0, |nic| nic.ring(ringer));
+        count += self.stages.as_mut().map_or(0, |stages| stages.ring(ringer));
         let inbound = bits(std::mem::take(&mut self.lane.pushed), 0)
             .map(|queue| self.lane.inbound[queue].ring());
         let outbound = bits(std::mem::take(&mut self.drained), 0)

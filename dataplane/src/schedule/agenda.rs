@@ -32,7 +32,9 @@ impl Agenda {
         self.dues.resize(lanes.len(), u64::MAX);
         self.dues[lane] = u64::MAX;
         let state = lanes[lane].as_deref_mut();
-        let is_watched = state.as_ref().is_some_and(|state| state.has_queues());
+        let is_watched = state
+            .as_ref()
+            .is_some_and(|state| state.has_queues() || state.stages.is_some());
         let is_urgent = state
             .as_ref()
             .is_some_and(|state| state.account.has_priority);
@@ -101,7 +103,9 @@ impl Agenda {
                 && let Some(state) = &lanes[lane]
             {
                 state.open_arena();
-                if state.ready_queues() != 0 {
+                if state.ready_queues() != 0
+                    || state.stages.as_ref().is_some_and(|it| it.has_returns())
+                {
                     inboxes.wake(lane);
                 }
             }

@@ -3,11 +3,13 @@
 // The rules for pointers stand once, at the top of the header. Each body is one use of them.
 #![allow(clippy::missing_safety_doc, unsafe_op_in_unsafe_fn)]
 
+mod chains;
 mod device;
 mod error;
 mod maps;
 mod programs;
 mod queues;
+mod stages;
 
 use std::ffi::{CStr, c_char, c_void};
 

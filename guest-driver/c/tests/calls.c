@@ -88,6 +88,13 @@ static void try_programs(weft_device *device, const char *path)
     assert(weft_program_roll_back(device, counter) == -EINVAL && SAYS("no earlier"));
     assert(weft_program_replace(device, counter, object, size) == 0);
     assert(weft_program_roll_back(device, counter) == 0);
+
+    weft_chain_name name = {.name = "count", .program = counter};
+    assert(weft_set_chain(device, WEFT_EGRESS, "count -> out", &name, 1) == 0);
+    assert(weft_set_chain(device, WEFT_INGRESS, "count -> count", &name, 1) == -EINVAL);
+    assert(SAYS("is a cycle"));
+    assert(weft_set_chain(device, 2, "", NULL, 0) == -EINVAL && SAYS("WEFT_EGRESS"));
+    assert(weft_set_chain(device, WEFT_EGRESS, "", NULL, 0) == 0);
     assert(weft_program_unload(device, counter) == 0);
     assert(weft_program_unload(device, counter) == -EINVAL);
     assert(weft_program_unload(device, -1) == -EINVAL);

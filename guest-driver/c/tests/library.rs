@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use weft_testbed::{Backend, Process, UdpTenant, binary, programs, run, source};
+use weft_testbed::{Backend, Process, UdpTenant, binary, eventually, programs, run, source};
 
 #[test]
 fn the_header_is_what_the_library_defines() {
@@ -65,6 +65,26 @@ fn both_examples_echo_across_a_restart() {
             assert_eq!(client.round_trip(to, b"hello"), b"hello");
         }
     }
+}
+
+#[test]
+fn the_example_stage_filters_across_a_restart() {
+    let keys = "ingress = 's'\nfunction = [{ name = 's', stage = 'g', timeout_ms = 600000 }]";
+    let mut backend = Backend::start(&(Backend::pair_config("", "") + keys));
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = build("examples/stage.c", folder.path());
+    let socket = backend.folder().join("b@g.sock");
+    command.args(["s", "attack"]).arg(socket);
+    let mut example = Process::spawn(command);
+    example.expect("filtering as replica 0");
+    backend.restart();
+    eventually("it has joined again", || {
+        backend.status("b")["stages"][0]["working"] == 1
+    });
+    let [mut a, mut b] = ["a", "b"].map(|name| UdpTenant::new(backend.device(name), 7));
+    a.send("10.0.0.2:7", b"an attack");
+    a.send("10.0.0.2:7", b"a greeting");
+    assert_eq!(b.receive().1, b"a greeting");
 }
 
 #[test]

@@ -104,7 +104,7 @@ pub fn find(address: Option<&str>, size: usize) -> Result<(Box<dyn Transport>, P
 }
 
 /// Waits in whole milliseconds, and returns the events' data.
-fn wait(epoll: &Epoll, most: Duration) -> impl Iterator<Item = u64> + use<> {
+pub fn wait(epoll: &Epoll, most: Duration) -> impl Iterator<Item = u64> + use<> {
     let mut events = [EpollEvent::empty(); 2];
     let timeout = EpollTimeout::from(most.as_micros().div_ceil(1000).min(u16::MAX.into()) as u16);
     let count = epoll.wait(&mut events, timeout).unwrap_or(0);

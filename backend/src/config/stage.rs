@@ -1,0 +1,122 @@
+//! The config's stages: functions that run in other processes, or in VMs.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use weft_abi::stage::MAX_SEATS;
+use weft_runtime::Buffer;
+
+use super::check::{MAX_PATH, names, within};
+use super::{Access, Config, Function, Tenant};
+
+const DEFAULT_TIMEOUT_MS: u32 = 1000;
+/// What a frame may have beyond the MTU: its Ethernet header, tags and a stage's additions.
+const BEYOND_MTU: u32 = 64;
+
+/// What becomes of the packets that a dead stage should have had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum OnFailure {
+    /// They are dropped
+    Closed,
+    /// They go on as if it had passed them
+    Open,
+}
+
+impl Function {
+    pub fn replicas(&self) -> u32 {
+        self.replicas.unwrap_or(1)
+    }
+
+    pub fn timeout(&self) -> Duration {
+        Duration::from_millis(self.timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS).into())
+    }
+
+    /// The config's defaults are for hypervisors, which must not stand in for the operator's stages.
+    pub fn access(&self) -> Access {
+        Access {
+            owner: self.socket_owner.clone(),
+            group: self.socket_group.clone(),
+            mode: self.socket_mode,
+        }
+    }
+
+    fn check_stage_keys(&self) -> Result<()> {
+        let Some(group) = &self.stage else {
+            let numbers = self.replicas.or(self.timeout_ms);
+            ensure!(
+                numbers.is_none()
+                    && self.on_failure.is_none()
+                    && self.access() == Access::default(),
+                "`replicas`, `on_failure`, `timeout_ms` and the socket's keys are for stages: set \
+                 `stage`, or leave them out"
+            );
+            return Ok(());
+        };
+        names("trust group", [group].into_iter())?;
+        ensure!(
+            self.entry.is_none(),
+            "a stage has no XDP program to start in: leave `entry` out"
+        );
+        ensure!(
+            !self.is_in_slot(),
+            "that number is a slot of `weft program`: give the stage a name"
+        );
+        within("replicas", self.replicas(), 1..=MAX_SEATS as u32)?;
+        within("timeout_ms", self.timeout().as_millis(), 1..=600_000)
+    }
+}
+
+impl Tenant {
+    /// Each trust group's stages.
+    pub fn groups(&self) -> BTreeMap<&str, Vec<&Function>> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for function in &self.functions {
+            if let Some(group) = &function.stage {
+                groups.entry(group.as_str()).or_default().push(function);
+            }
+        }
+        groups
+    }
+}
+
+impl Config {
+    /// No name has an `@`, so no tenant's socket is called so.
+    pub fn socket_of_group(&self, tenant: &str, group: &str) -> PathBuf {
+        self.runtime_dir.join(format!("{tenant}@{group}.sock"))
+    }
+
+    /// The most bytes in a packet at a stage.
+    pub fn max_packet(&self) -> u32 {
+        let frames = self.ports.iter().map(|it| u32::from(it.mtu) + BEYOND_MTU);
+        frames.fold(Buffer::FRAME as u32, u32::max)
+    }
+}
+
+pub fn check_stages(config: &Config, tenant: &Tenant) -> Result<()> {
+    for function in &tenant.functions {
+        let checked = function.check_stage_keys();
+        checked.with_context(|| format!("function `{}`", function.name))?;
+    }
+    for (group, stages) in tenant.groups() {
+        ensure!(
+            stages.iter().map(|stage| stage.replicas()).sum::<u32>() <= MAX_SEATS as u32,
+            "the group `{group}` has more than {MAX_SEATS} replicas in all: split it"
+        );
+        ensure!(
+            stages.iter().all(|it| it.access() == stages[0].access()),
+            "the stages of the group `{group}` share a socket: give them the same `socket_owner`, \
+             `socket_group` and `socket_mode`"
+        );
+        let socket = config.socket_of_group(&tenant.name, group);
+        ensure!(
+            socket.as_os_str().len() <= MAX_PATH,
+            "{} is longer than {MAX_PATH} bytes: shorten `runtime_dir` or the names",
+            socket.display()
+        );
+    }
+    Ok(())
+}

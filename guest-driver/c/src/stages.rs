@@ -1,0 +1,113 @@
+//! Stages: functions of the operator's chains that run in this process.
+
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use weft_guest_driver::{Options, Packet, Stage};
+
+use crate::error::{boxed, number, status};
+use crate::text;
+
+/// A stage's verdicts. From 2 to 31, a verdict is the hop that the chain writes as `name:hop`.
+pub const WEFT_STAGE_PASS: c_int = 0;
+pub const WEFT_STAGE_BOUNCE: c_int = 1;
+pub const WEFT_STAGE_DROP: c_int = -1;
+
+/// One replica of a stage.
+pub struct weft_stage(Stage);
+
+/// An Ethernet frame, in place. It and its bytes are valid until the stage returns its verdict.
+pub struct weft_stage_packet(Packet<'static>);
+
+/// Joins a stage by its trust group's socket or, without one, by the guest's device.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weft_stage_open(
+    socket: *const c_char,
+    name: *const c_char,
+) -> Option<Box<weft_stage>> {
+    boxed(|| {
+        let (name, options) = (text(name)?, Options::default());
+        Ok(weft_stage(match socket.is_null() {
+            true => Stage::find(name, &options),
+            false => {
+                let socket = OsStr::from_bytes(CStr::from_ptr(socket).to_bytes());
+                Stage::connect(socket, name, &options)
+            }
+        }?))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn weft_stage_close(stage: Option<Box<weft_stage>>) {
+    drop(stage);
+}
+
+/// Which of the stage's replicas this is, from 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn weft_stage_replica(stage: &weft_stage) -> u32 {
+    stage.0.replica()
+}
+
+/// Sleeps until a packet waits. Returns 1, or 0 once the milliseconds have passed; fewer than 0 are
+/// for ever. This is also what joins again, after a restart of the backend or a stall.
+#[unsafe(no_mangle)]
+pub extern "C" fn weft_stage_wait(stage: &mut weft_stage, milliseconds: c_int) -> c_int {
+    let timeout = u64::try_from(milliseconds).map_or(Duration::MAX, Duration::from_millis);
+    number(|| Ok(stage.0.wait(timeout)?.into()))
+}
+
+/// Has `judge` give its verdict on up to `most` packets, in order, and returns how many.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weft_stage_take(
+    stage: *mut weft_stage,
+    most: usize,
+    judge: unsafe extern "C" fn(context: *mut c_void, packet: *mut weft_stage_packet) -> c_int,
+    context: *mut c_void,
+) -> usize {
+    let mut count = 0;
+    while count < most
+        && let Some(packet) = (*stage).0.receive()
+    {
+        let mut packet = weft_stage_packet(packet);
+        match u8::try_from(judge(context, &mut packet)) {
+            Ok(hop) => packet.0.send_to(hop),
+            Err(_) => packet.0.discard(),
+        }
+        count += 1;
+    }
+    (*stage).0.flush();
+    count
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn weft_stage_packet_length(packet: &weft_stage_packet) -> usize {
+    packet.0.bytes().len()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn weft_stage_packet_data(packet: &weft_stage_packet) -> *const u8 {
+    packet.0.bytes().as_ptr()
+}
+
+/// The bytes, to write to. The host copies a packet back only after this, or a resize.
+#[unsafe(no_mangle)]
+pub extern "C" fn weft_stage_packet_edit(packet: &mut weft_stage_packet) -> *mut u8 {
+    packet.0.bytes_mut().as_mut_ptr()
+}
+
+/// WEFT_INGRESS or WEFT_EGRESS. On a wire, ingress is the way forward.
+#[unsafe(no_mangle)]
+pub extern "C" fn weft_stage_packet_direction(packet: &weft_stage_packet) -> c_int {
+    packet.0.direction() as c_int
+}
+
+/// Adds zeros at the front and at the back, or with negative numbers takes bytes away.
+#[unsafe(no_mangle)]
+pub extern "C" fn weft_stage_packet_resize(
+    packet: &mut weft_stage_packet,
+    front: c_int,
+    back: c_int,
+) -> c_int {
+    status(|| Ok(packet.0.resize(front as isize, back as isize)?))
+}

@@ -1,0 +1,216 @@
+//! Stages that are slow, gone, stalled or corrupt.
+
+use weft_abi::stage::{DEPTH, Descriptor, FINISHED_AT, REWRITTEN, descriptor_at};
+use weft_guest_driver::Control;
+
+use super::*;
+
+fn numbered(number: usize) -> [u8; 8] {
+    number.to_le_bytes()
+}
+
+#[track_caller]
+fn expect_numbers(tenant: &mut UdpTenant, numbers: std::ops::Range<usize>) {
+    numbers.for_each(|number| assert_eq!(tenant.receive().1, numbered(number)));
+}
+
+/// Waits for a while in which the worker neither runs nor wakes.
+fn await_sleep(backend: &Backend) {
+    let tasks = std::fs::read_dir(format!("/proc/{}/task", backend.process.id())).unwrap();
+    let read = |task: &PathBuf, name| std::fs::read_to_string(task.join(name)).unwrap_or_default();
+    let mut tasks = tasks.map(|task| task.unwrap().path());
+    let worker = tasks.find(|task| read(task, "comm").starts_with("weft-worker"));
+    let worker = worker.unwrap();
+    eventually("the worker sleeps", || {
+        let before = read(&worker, "status");
+        std::thread::sleep(Duration::from_millis(50));
+        before.contains("(sleeping)") && before == read(&worker, "status")
+    });
+}
+
+#[test]
+fn a_slow_stage_has_its_sender_and_the_worker_sleep_and_loses_nothing() {
+    let backend = Backend::pair("", "");
+    let (mut stage, [mut a, mut b]) = (add(&backend, "g", "p", ""), pair(&backend));
+    backend.weft("tenant set b egress=p");
+    let (to, mut sent) = ("10.0.0.1:7".parse().unwrap(), 0);
+    for _ in 0..2 {
+        while b.sender.send(7, to, &numbered(sent)).is_ok() {
+            sent += 1;
+        }
+        b.sender.flush();
+        await_sleep(&backend);
+    }
+    assert!(!b.udp.wait_for_room(&mut b.sender, Duration::ZERO).unwrap());
+    assert!(sent > 4 * DEPTH && backend.counter("b", "consumed") < 2 * DEPTH as u64);
+
+    // It takes partial bursts, of any size.
+    let mut done = 0;
+    while done < sent {
+        let count = (1 + done % 97).min(sent - done);
+        pass(&mut stage, count);
+        expect_numbers(&mut a, done..done + count);
+        done += count;
+    }
+    assert!(b.udp.wait_for_room(&mut b.sender, PATIENCE).unwrap());
+    assert_eq!(b.udp.device().counters().unwrap().drops(), 0);
+}
+
+#[test]
+fn a_flood_is_dropped_at_the_entrance_and_what_has_entered_arrives_in_order() {
+    const FLOOD: usize = 3000;
+    let backend = Backend::pair("", "");
+    let _quick = Running::new(add(&backend, "one", "p", ""), |packet| packet.pass());
+    let (mut slow, [mut a, mut b]) = (add(&backend, "two", "q", ""), pair(&backend));
+    backend.weft("tenant set b ingress=p->q");
+    for number in 0..FLOOD {
+        while (a.sender.send(7, TO_B.parse().unwrap(), &numbered(number))).is_err() {
+            a.udp.wait_for_room(&mut a.sender, PATIENCE).unwrap();
+        }
+        a.sender.flush();
+    }
+    backend.expect_count("a", "sent", FLOOD as u64);
+    await_sleep(&backend);
+    assert_eq!(a.round_trip("10.0.0.1:7", b"unhindered"), b"unhindered");
+
+    let dropped = backend.counter("b", "drop_quota");
+    assert!(dropped as usize >= FLOOD - 5 * DEPTH, "{dropped}");
+    let mut last = None;
+    for _ in dropped as usize..FLOOD {
+        pass(&mut slow, 1);
+        let number = usize::from_le_bytes(b.receive().1.try_into().unwrap());
+        assert!(last.replace(number) < Some(number));
+    }
+    assert_eq!(b.udp.device().counters().unwrap().drops(), dropped);
+}
+
+/// Writes a count, and the first descriptor, in the ingress channel.
+fn forge(stage: Stage, finished: u32, start: u16, length: u16) -> Option<Stage> {
+    let (seating, area) = stage.area().unwrap();
+    let descriptor = Descriptor {
+        start,
+        length,
+        flags: REWRITTEN,
+        ..Descriptor::default()
+    };
+    area.write(seating.channel(0).0 + descriptor_at(0), &descriptor);
+    area.write(seating.channel(0).0 + FINISHED_AT, &finished);
+    Some(stage)
+}
+
+fn fail(policy: &str, counter: &str, news: &str, die: fn(Stage) -> Option<Stage>) {
+    let mut backend = Backend::pair("", "");
+    let [mut a, mut b] = pair(&backend);
+    let set = format!("function set b p --stage g --on-failure {policy}");
+    let timeout = if news == "has stalled" { 50 } else { 600_000 };
+    backend.weft(&format!("{set} --timeout-ms {timeout}"));
+    backend.weft("tenant set b ingress=p");
+    let stage = join(&backend, "g", "p");
+    (0..5).for_each(|number| a.send(TO_B, &numbered(number)));
+    backend.expect_count("b", "received", 5);
+    let stage = die(stage);
+    (5..10).for_each(|number| a.send(TO_B, &numbered(number)));
+    backend.expect_count("b", counter, 10);
+    expect_numbers(&mut b, 0..if policy == "open" { 10 } else { 0 });
+    await_working(&backend, 0);
+
+    backend.weft(&format!("{set} {PATIENT}"));
+    let mut stage = stage.unwrap_or_else(|| join(&backend, "g", "p"));
+    eventually("it has joined again", || {
+        assert!(!stage.wait(Duration::ZERO).unwrap());
+        backend.status("b")["stages"][0]["working"] == 1
+    });
+    crate::assert_says(backend.process.expect(news), &[&format!("fails {policy}")]);
+    a.send(TO_B, &numbered(10));
+    pass(&mut stage, 1);
+    expect_numbers(&mut b, 10..11);
+}
+
+#[test]
+fn a_dead_stage_fails_open_or_closed_and_comes_back() {
+    for (policy, counter) in [("open", "bypassed"), ("closed", "drop_stage")] {
+        let fail = |news, die| fail(policy, counter, news, die);
+        fail("has left", |_| None);
+        fail("has stalled", Some);
+        fail("impossible", |stage| forge(stage, 11, 256, 50));
+        fail("impossible", |stage| forge(stage, 1, 2300, 90));
+        fail("impossible", |stage| forge(stage, 1, 256, 3));
+    }
+}
+
+#[test]
+fn a_stalled_replica_that_wakes_cannot_spoil_anothers_packet() {
+    let backend = Backend::pair("", "");
+    backend.weft("function set b p --stage g --replicas 2 --timeout-ms 600000");
+    backend.weft("tenant set b ingress=p");
+    let (mut stalled, [mut a, mut b]) = (join(&backend, "g", "p"), pair(&backend));
+    a.send(TO_B, b"first");
+    let mut late = next(&mut stalled);
+    // A change waits only so long for the packets that are inside.
+    backend.weft("tenant set b ingress=p->out;p:2->drop");
+    backend.expect_count("b", "drop_stage", 1);
+
+    let mut other = join(&backend, "g", "p");
+    a.send(TO_B, b"second");
+    let mut packet = next(&mut other);
+    late.bytes_mut().fill(0xff);
+    late.pass();
+    assert!(packet.bytes_mut().ends_with(b"second"));
+    packet.pass();
+    other.flush();
+    assert_eq!(b.receive().1, b"second");
+}
+
+#[test]
+fn stages_that_write_rubbish_and_die_leak_nothing() {
+    let backend = Backend::pair("", "");
+    drop(add(&backend, "g", "p", ""));
+    let [mut a, mut b] = pair(&backend);
+    backend.weft("tenant set b ingress=p");
+    let (mut random, before) = (fastrand::Rng::with_seed(1), backend.resources());
+    let mut options = Options::default();
+    options.arena_bytes = 2 << 20;
+    // More packets die than the backend has buffers.
+    for round in 1..=crate::rounds(90) {
+        let mut stage = match round % 3 {
+            0 => Control::connect(&socket(&backend, "b", "g"), &options)
+                .and_then(|control| Stage::over(control, "p", &options))
+                .unwrap(),
+            _ => join(&backend, "g", "p"),
+        };
+        (0..DEPTH).for_each(|number| a.send(TO_B, &numbered(number)));
+        assert!(stage.wait(PATIENCE).unwrap());
+        let (seating, area) = stage.area().unwrap();
+        let ring = seating.channel(0).0;
+        for count in 0..DEPTH as u32 {
+            let descriptor = Descriptor {
+                slot: random.u16(..),
+                start: random.u16(..300),
+                length: random.u16(..2100),
+                hop: random.u8(2..),
+                flags: random.u8(..),
+            };
+            area.write(ring + descriptor_at(count), &descriptor);
+        }
+        area.write(ring + FINISHED_AT, &random.u32(..300));
+        for _ in 0..20 {
+            // These bits keep any hop from passing a packet.
+            let at = random.usize(..seating.slots(0).0) & !7;
+            area.write(at, &(random.u64(..) | 2 << 48));
+        }
+        drop(stage);
+        eventually("every packet is counted", || {
+            b.udp.device().counters().unwrap().drops() == round * DEPTH as u64
+        });
+    }
+    eventually("the backend is as it was", || {
+        let mut both = backend.resources().into_iter().zip(before);
+        both.all(|(now, before)| now <= before)
+    });
+    let mut stage = join(&backend, "g", "p");
+    for _ in 0..4 {
+        (0..DEPTH).for_each(|number| a.send(TO_B, &numbered(number)));
+        pass(&mut stage, DEPTH);
+        expect_numbers(&mut b, 0..DEPTH);
+    }
+}

@@ -1,0 +1,117 @@
+//! Stages: functions of the operator's chains that run in other processes, or in VMs.
+
+mod failures;
+mod life_cycle;
+mod paths;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use weft_guest_driver::{Direction, Options, Packet, Stage};
+use weft_testbed::{Backend, PATIENCE, UdpTenant, eventually};
+
+const TO_B: &str = "10.0.0.2:7";
+/// Places in a frame of UDP over IPv4.
+const PORTS_AT: usize = 34;
+const CHECKSUM_AT: usize = 40;
+const PAYLOAD_AT: usize = 42;
+/// No stage stalls unless a test means it to.
+const PATIENT: &str = "--timeout-ms 600000";
+
+fn socket(backend: &Backend, tenant: &str, group: &str) -> PathBuf {
+    backend.folder().join(format!("{tenant}@{group}.sock"))
+}
+
+/// Joins a stage of `b`.
+fn join(backend: &Backend, group: &str, name: &str) -> Stage {
+    Stage::connect(socket(backend, "b", group), name, &Options::default()).unwrap()
+}
+
+/// Gives `b` a stage, and joins it.
+fn add(backend: &Backend, group: &str, name: &str, more: &str) -> Stage {
+    backend.weft(&format!(
+        "function set b {name} --stage {group} {PATIENT} {more}"
+    ));
+    join(backend, group, name)
+}
+
+fn pair(backend: &Backend) -> [UdpTenant; 2] {
+    ["a", "b"].map(|name| UdpTenant::new(backend.device(name), 7))
+}
+
+#[track_caller]
+fn next(stage: &mut Stage) -> Packet<'_> {
+    assert!(stage.wait(PATIENCE).unwrap(), "no packet came");
+    stage.receive().unwrap()
+}
+
+#[track_caller]
+fn pass(stage: &mut Stage, count: usize) {
+    (0..count).for_each(|_| next(stage).pass());
+    stage.flush();
+}
+
+#[track_caller]
+fn await_working(backend: &Backend, count: u64) {
+    eventually("so many replicas of the first stage work", || {
+        backend.status("b")["stages"][0]["working"] == count
+    });
+}
+
+/// Signs the payload as the functions of `steps.c` do.
+fn sign(packet: &mut Packet<'_>, letter: u8) {
+    let letter = match packet.direction() {
+        Direction::Ingress => letter,
+        Direction::Egress => letter.to_ascii_uppercase(),
+    };
+    let bytes = packet.bytes_mut();
+    bytes[CHECKSUM_AT..PAYLOAD_AT].fill(0);
+    let marks = &mut bytes[PAYLOAD_AT + 1..][..8];
+    marks.rotate_right(1);
+    marks[0] = letter;
+}
+
+/// Who has signed the next datagram, in order.
+fn path(tenant: &mut UdpTenant) -> String {
+    let marks = tenant.receive().1.into_iter().skip(1).rev();
+    marks.filter(|&mark| mark != b'.').map(char::from).collect()
+}
+
+/// A stage on a thread of its own.
+struct Running(Arc<AtomicBool>, Option<JoinHandle<()>>);
+
+impl Running {
+    fn new(mut stage: Stage, judge: impl Fn(Packet<'_>) + Send + 'static) -> Self {
+        let stop = Arc::new(AtomicBool::new(false));
+        let stopped = stop.clone();
+        let work = move || {
+            while !stopped.load(SeqCst) && stage.wait(Duration::from_millis(50)).is_ok() {
+                while let Some(packet) = stage.receive() {
+                    judge(packet);
+                }
+            }
+        };
+        Self(stop, Some(std::thread::spawn(work)))
+    }
+
+    fn signer(stage: Stage, letter: u8) -> Self {
+        Self::new(stage, move |mut packet| {
+            // IPv4, and UDP.
+            if packet.bytes()[12..14] == [8, 0] && packet.bytes()[23] == 17 {
+                sign(&mut packet, letter);
+            }
+            packet.pass();
+        })
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+        let _ = self.1.take().map(JoinHandle::join);
+    }
+}

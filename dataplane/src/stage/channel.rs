@@ -188,9 +188,11 @@ impl Channel {
         let answer: Descriptor = ring.read(stage::descriptor_at(self.taken))?;
         if answer.flags & REWRITTEN != 0 {
             let (start, length) = (usize::from(answer.start), usize::from(answer.length));
-            let lengths = MIN_PACKET..=self.seat.seating.max_packet as usize;
-            (lengths.contains(&length) && start + length <= self.slot_size).then_some(())?;
             let held = self.held.front_mut()?;
+            // A runt from the network must not make an honest stage look corrupt.
+            let lengths =
+                MIN_PACKET.min(held.length.into())..=self.seat.seating.max_packet as usize;
+            (lengths.contains(&length) && start + length <= self.slot_size).then_some(())?;
             (held.start, held.length, held.is_rewritten) = (answer.start, answer.length, true);
         }
         self.taken = self.taken.wrapping_add(1);

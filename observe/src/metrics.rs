@@ -131,7 +131,7 @@ fn tenant(all: &mut Families, status: &Status, tenant: &Tenant) {
     }
     for stage in &tenant.stages {
         let help = "The replicas of a stage that take packets.";
-        let labels = [owner, ("stage", &stage.name)];
+        let labels = [owner, ("stage", stage.name.as_str())];
         all.add("stage_working_replicas", help, &labels, stage.working);
     }
     programs(all, status, owner, &tenant.programs);

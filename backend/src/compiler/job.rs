@@ -93,7 +93,7 @@ impl Job {
     /// The summary is the first function's.
     fn join(&self, provider: &Provider) -> Result<Product, Refusal> {
         let started = Instant::now();
-        let admit = |job: &Job| Ok(job.admit(provider)?.0);
+        let admit = |job: &Job| job.admit(provider).map(|admitted| admitted.0);
         let programs = (self.links.iter()).map(|(job, _)| job.as_ref().map(admit).transpose());
         let programs = programs.collect::<Result<Vec<_>, Refusal>>()?;
         let mut numbered = programs.iter().enumerate();

@@ -81,7 +81,7 @@ impl State {
     fn vacancy(&self, group: &str, request: &[u8]) -> Result<(String, u32), Refusal> {
         let join = Join::read(request, 0)
             .filter(|join| join.magic == MAGIC && request.len() == size_of::<Join>())
-            .ok_or((Status::Malformed, "the request is not a Join".into()))?;
+            .ok_or((Status::Malformed, "the request is not a Join".to_owned()))?;
         let name = String::from_utf8_lossy(&join.name);
         let name = name.trim_end_matches('\0');
         let Some(stage) = self.stage(group, name) else {

@@ -120,9 +120,10 @@ impl Line {
     /// last stage goes first, so that no frame that skips a dead one overtakes those that it held.
     pub fn collect(&mut self, now: u64, most: usize) {
         for node in (0..self.stops.len() as Next).rev() {
-            let (mut rank, Some(hops)) = (0, self.stop(node).map(|stop| stop.station.hops)) else {
+            let Some(hops) = self.stop(node).map(|stop| stop.station.hops) else {
                 continue;
             };
+            let mut rank: usize = 0;
             while let Some(&index) = self.stop(node).and_then(|stop| stop.live.get(rank)) {
                 let outcome = self.take_returns(index, (node, &hops), most);
                 let channel = &self.channels[index];

@@ -70,9 +70,11 @@ pub unsafe extern "C" fn weft_stage_take(
         && let Some(packet) = (*stage).0.receive()
     {
         let mut packet = weft_stage_packet(packet);
-        match u8::try_from(judge(context, &mut packet)) {
-            Ok(hop) => packet.0.send_to(hop),
-            Err(_) => packet.0.discard(),
+        match judge(context, &mut packet) {
+            WEFT_STAGE_PASS => packet.0.pass(),
+            WEFT_STAGE_BOUNCE => packet.0.bounce(),
+            WEFT_STAGE_DROP => packet.0.discard(),
+            hop => packet.0.send_to(u8::try_from(hop).unwrap_or(u8::MAX)),
         }
         count += 1;
     }

@@ -153,7 +153,7 @@ impl Stage {
     /// The next channel that has packets, and how many.
     fn find_packets(&self) -> Option<(usize, usize)> {
         let (seating, channels) = (self.seating?, self.counts.len());
-        let in_turn = (self.batch.channel + 1..channels).chain(0..=self.batch.channel);
+        let mut in_turn = (self.batch.channel + 1..channels).chain(0..=self.batch.channel);
         let waiting = |channel: usize| {
             let offered = (self.link.area()).word32(seating.channel(channel).0 + OFFERED_AT)?;
             let count = offered
@@ -161,7 +161,7 @@ impl Stage {
                 .wrapping_sub(*self.counts.get(channel)?);
             (count > 0).then_some((channel, count as usize))
         };
-        in_turn.into_iter().find_map(waiting)
+        in_turn.find_map(waiting)
     }
 
     fn next_batch(&mut self) -> Option<()> {

@@ -33,6 +33,8 @@ const FREE: &[&[c_long]] = &[
       SYS_getcwd, SYS_mkdir, SYS_mkdirat, SYS_rmdir, SYS_unlink, SYS_unlinkat, SYS_rename,
       SYS_renameat, SYS_renameat2, SYS_ftruncate, SYS_fallocate, SYS_fsync, SYS_fdatasync,
       SYS_flock, SYS_utimensat],
+    // The sealed memory that is shared with stages.
+    &[SYS_memfd_create],
     // Memory.
     &[SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_get_mempolicy],
     // Threads and signals.

@@ -30,6 +30,7 @@ impl Host {
             let before = std::mem::take(&mut quarantined);
             for tenant in self.tenants() {
                 crate::observe::printk::collect(&tenant);
+                tenant.crew.report();
                 if let Some(reason) = tenant.quarantine() {
                     quarantined.insert(tenant.index);
                     if !before.contains(&tenant.index) {

@@ -46,7 +46,7 @@ fn word_at(bytes: &[u8], at: usize) -> std::ops::Range<usize> {
 
 fn mutate(bytes: &mut Vec<u8>, other: &[u8], random: &mut Rng) {
     let (at, from) = (random.usize(..=bytes.len()), random.usize(..=other.len()));
-    let most = 1 << random.u32(..8);
+    let most: usize = 1 << random.u32(..8);
     let end = (at + random.usize(..=most)).min(bytes.len());
     let piece = &other[from..(from + random.usize(..=most)).min(other.len())];
     let (range, new) = match (str::from_utf8(other).is_ok(), random.u8(..16)) {
@@ -60,7 +60,7 @@ fn mutate(bytes: &mut Vec<u8>, other: &[u8], random: &mut Rng) {
         ),
         (true, 10..15) => (word_at(bytes, at), other[word_at(other, from)].into()),
         (false, 4..10) => {
-            let width = 1 << random.u32(..4);
+            let width: usize = 1 << random.u32(..4);
             let number = NUMBERS[random.usize(..NUMBERS.len())].to_le_bytes();
             let start = at / width * width;
             (
@@ -105,7 +105,7 @@ fn fuzz(target: &'static Target) -> Result<(), Failed> {
             return Err(format!("seed {number} is refused, so its mutations get nowhere").into());
         }
     }
-    let factor = std::env::var("WEFT_FUZZ").map_or(Ok(1), |factor| factor.parse())?;
+    let factor: u64 = std::env::var("WEFT_FUZZ").map_or(Ok(1), |factor| factor.parse())?;
     let (mut random, mut pool, mut refused) = (Rng::with_seed(1), seeds.clone(), 0);
     for _ in 0..target.rounds * factor {
         let mut input = pool[random.usize(..pool.len())].clone();
@@ -139,7 +139,7 @@ fn main() -> std::process::ExitCode {
     };
     let trial = |target: &'static Target| {
         let name = format!("no_mutated_{}_panics_or_hangs", target.name);
-        Trial::test(name, || fuzz(target))
+        Trial::test(name, move || fuzz(target))
     };
     let conclusion = libtest_mimic::run(&arguments, TARGETS.iter().map(trial).collect());
     let _ = std::fs::remove_dir_all(weft_fuzz::folder());

@@ -32,7 +32,9 @@ impl Listener {
                     .with_context(|| format!("cannot serve metrics at {address} ({advice})"))?,
             ),
             None => TcpListener::bind(DEFAULT)
-                .inspect_err(|error| log::warn!("no metrics at {DEFAULT}: {error}; {advice}"))
+                .inspect_err(|error| {
+                    log::warn!("no metrics at {DEFAULT}: {}; {advice}", error.kind())
+                })
                 .ok(),
         };
         if let Some(listener) = &listener {

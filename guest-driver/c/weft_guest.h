@@ -5,7 +5,7 @@
  *
  * A function that fails returns NULL or a negative errno, and weft_last_error() says why. Pointers
  * are valid for the sizes given. NULL will do for a size of 0, for the socket, and to close a device
- * or free a buffer. The device and each queue's end belong to one thread at a time.
+ * or a stage, or free a buffer. A device, a stage and each queue's end belong to one thread at a time.
  */
 
 #pragma once
@@ -19,6 +19,18 @@
 #include <weft_abi.h>
 #undef WEFT_HELPER
 
+// Which of a tenant's packets a chain sees.
+#define WEFT_INGRESS 0
+
+#define WEFT_EGRESS 1
+
+// A stage's verdicts. From 2 to 31, a verdict is the hop that the chain writes as `name:hop`.
+#define WEFT_STAGE_PASS 0
+
+#define WEFT_STAGE_BOUNCE 1
+
+#define WEFT_STAGE_DROP -1
+
 // Bytes of the arena, which handlers reach by their offset.
 typedef struct weft_buffer weft_buffer;
 
@@ -29,6 +41,18 @@ typedef struct weft_receiver weft_receiver;
 
 // Pushes entries for a protocol's queue handler.
 typedef struct weft_sender weft_sender;
+
+// One replica of a stage.
+typedef struct weft_stage weft_stage;
+
+// An Ethernet frame, in place. It and its bytes are valid until the stage returns its verdict.
+typedef struct weft_stage_packet weft_stage_packet;
+
+// What a chain's text calls a program.
+typedef struct weft_chain_name {
+  const char *name;
+  int program;
+} weft_chain_name;
 
 typedef struct weft_info {
   uint32_t lanes;
@@ -43,6 +67,14 @@ typedef struct weft_info {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Has packets cross a graph of loaded functions, such as "filter -> count; filter:2 -> drop". An
+// empty graph brings back the default. On failure the old chain runs on.
+int weft_set_chain(struct weft_device *device,
+                   int direction,
+                   const char *graph,
+                   const struct weft_chain_name *names,
+                   size_t name_count);
 
 // Opens the guest's device or, given a tenant's socket, attaches as a process. An arena of 0 bytes
 // means 16 MiB.
@@ -166,6 +198,37 @@ void weft_sender_flush(struct weft_sender *sender);
 
 // Frees the sender, whatever it returns. Entries that the handler has not yet taken are lost.
 int weft_sender_close(struct weft_device *device, struct weft_sender *sender);
+
+// Joins a stage by its trust group's socket or, without one, by the guest's device.
+struct weft_stage *weft_stage_open(const char *socket, const char *name);
+
+void weft_stage_close(struct weft_stage *stage);
+
+// Which of the stage's replicas this is, from 0.
+uint32_t weft_stage_replica(const struct weft_stage *stage);
+
+// Sleeps until a packet waits. Returns 1, or 0 once the milliseconds have passed; fewer than 0 are
+// for ever. This is also what joins again, after a restart of the backend or a stall.
+int weft_stage_wait(struct weft_stage *stage, int milliseconds);
+
+// Has `judge` give its verdict on up to `most` packets, in order, and returns how many.
+size_t weft_stage_take(struct weft_stage *stage,
+                       size_t most,
+                       int (*judge)(void *context, struct weft_stage_packet *packet),
+                       void *context);
+
+size_t weft_stage_packet_length(const struct weft_stage_packet *packet);
+
+const uint8_t *weft_stage_packet_data(const struct weft_stage_packet *packet);
+
+// The bytes, to write to. The host copies a packet back only after this, or a resize.
+uint8_t *weft_stage_packet_edit(struct weft_stage_packet *packet);
+
+// WEFT_INGRESS or WEFT_EGRESS. On a wire, ingress is the way forward.
+int weft_stage_packet_direction(const struct weft_stage_packet *packet);
+
+// Adds zeros at the front and at the back, or with negative numbers takes bytes away.
+int weft_stage_packet_resize(struct weft_stage_packet *packet, int front, int back);
 
 #ifdef __cplusplus
 }  // extern "C"

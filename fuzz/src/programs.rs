@@ -13,7 +13,7 @@ pub mod object {
             return false;
         };
         weft_admission::sources(bytes, &policy).expect("an admitted object has sources");
-        for map in &program.summary.maps {
+        for map in &program.summary().maps {
             for layout in [&map.key, &map.value] {
                 weft_backend::fuzz::map_value(layout, "[1, {}]");
             }

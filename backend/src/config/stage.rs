@@ -35,7 +35,7 @@ impl Function {
         Duration::from_millis(self.timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS).into())
     }
 
-    /// The config's defaults are for hypervisors, which must not stand in for the operator's stages.
+    /// The config's defaults are for hypervisors, which must not stand in for a stage.
     pub fn access(&self) -> Access {
         Access {
             owner: self.socket_owner.clone(),

@@ -86,8 +86,8 @@ impl LaneState {
             .for_each(|frame| link.fabric.recycle(frame));
     }
 
-    /// Takes in `frames`, and leaves there those that have reached an exit. Returns each one's exit,
-    /// in the scratch list.
+    /// Takes in `frames`, and leaves there those that have reached an exit. Returns each one's
+    /// exit, in the scratch list.
     #[inline(never)]
     pub(super) fn cross_stages(
         &mut self,

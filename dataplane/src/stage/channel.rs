@@ -1,7 +1,7 @@
 //! The ring between one side of a lane and one replica.
 //!
-//! The channel keeps its own record of every frame that it has offered. From the stage it takes only
-//! a count and, for each frame, a hop and bounds, which are read once and checked.
+//! The channel keeps its own record of every frame that it has offered. From the stage it takes
+//! only a count and, for each frame, a hop and bounds, which are read once and checked.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

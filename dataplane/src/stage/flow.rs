@@ -15,7 +15,7 @@ fn mix(value: u64) -> u64 {
     product as u64 ^ (product >> 64) as u64
 }
 
-/// Of the addresses and ports. A fragment has only its addresses, and a frame that is not IP nothing.
+/// Of the addresses and ports. A fragment has only addresses, and what is not IP has neither.
 pub fn hash(frame: &[u8]) -> u64 {
     let ethertype = |network: usize| <[u8; 2]>::read(frame, network - 2);
     let is_tag = |&network: &usize| ethertype(network).is_some_and(|kind| TAGS.contains(&kind));

@@ -135,8 +135,8 @@ impl Connection {
     fn open(path: &Path, join: &Join) -> Result<(Self, Vec<u8>)> {
         let failure = |error: io::Error| {
             let message = format!(
-                "cannot join by {}: {error}; check that `weft serve` runs with this stage, and that \
-                 this user is its `socket_owner`",
+                "cannot join by {}: {error}; check that `weft serve` runs with this stage, and \
+                 that this user is its `socket_owner`",
                 path.display()
             );
             match error.kind() {

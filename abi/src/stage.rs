@@ -1,7 +1,7 @@
 //! What the host and a stage share: an area with the seats' rings, and then the packets' slots.
 //!
-//! A replica has a seat, with a channel for each lane and side. The host writes a [`Descriptor`] in a
-//! channel's ring and counts it as offered; the stage rewrites it there and counts it as finished.
+//! A replica has a seat, with a channel for each lane and side. The host writes a [`Descriptor`] in
+//! a channel's ring and counts it as offered; the stage rewrites it and counts it as finished.
 //! Words that different sides write are kept on different cache lines.
 
 /// Starts a [`Join`]. No vhost-user message begins so.
@@ -24,7 +24,7 @@ pub const MIN_PACKET: usize = 14;
 
 /// In a seat: a 32-bit flag that the stage sets before it sleeps, and that the host clears.
 pub const STAGE_SLEEPS_AT: usize = 0;
-/// In a seat: a 32-bit flag that the host sets when it gives up on the stage, which must join again.
+/// In a seat: a 32-bit flag that the host sets when it gives up on the stage, which joins again.
 pub const DISMISSED_AT: usize = 128;
 const SEAT_HEADER: usize = 256;
 
@@ -91,23 +91,28 @@ impl Seating {
     }
 
     /// The slots of one channel. A stage that was dismissed may still write to a batch of them.
+    #[inline]
     pub const fn slot_count(&self) -> usize {
         DEPTH + BATCH * self.seats as usize
     }
 
+    #[inline]
     const fn seat_size(&self) -> usize {
         SEAT_HEADER + CHANNEL * self.channels as usize
     }
 
+    #[inline]
     pub const fn own_seat(&self) -> (usize, usize) {
         (self.seat as usize * self.seat_size(), self.seat_size())
     }
 
+    #[inline]
     pub const fn channel(&self, channel: usize) -> (usize, usize) {
         (self.own_seat().0 + SEAT_HEADER + channel * CHANNEL, CHANNEL)
     }
 
     /// All of the seats share a channel's slots.
+    #[inline]
     pub const fn slots(&self, channel: usize) -> (usize, usize) {
         let size = self.slot_count() * self.slot_size();
         (

@@ -1,6 +1,7 @@
 //! Has libFuzzer drive the target that `WEFT_TARGET` names, starting from its seeds:
 //!
-//! `WEFT_TARGET=config cargo fuzz run --sanitizer none --features libfuzzer guided fuzz/corpus/config`
+//! `WEFT_TARGET=config cargo fuzz run --sanitizer none --features libfuzzer guided
+//! fuzz/corpus/config`
 #![no_main]
 #![allow(unsafe_code)]
 

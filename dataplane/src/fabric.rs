@@ -49,13 +49,13 @@ impl Neighbour {
             has_mail: false,
             crowd: None,
         };
-        for first in 0..alarms.len() {
-            for second in 0..first {
-                let ((there, arrives), (back, returns)) =
-                    (RingBuffer::new(RING), RingBuffer::new(RING));
-                all[first][second] = Some(end(there, returns, second));
-                all[second][first] = Some(end(back, arrives, first));
-            }
+        for (first, second) in
+            (0..alarms.len()).flat_map(|first| (0..first).map(move |second| (first, second)))
+        {
+            let ((there, arrives), (back, returns)) =
+                (RingBuffer::new(RING), RingBuffer::new(RING));
+            all[first][second] = Some(end(there, returns, second));
+            all[second][first] = Some(end(back, arrives, first));
         }
         all
     }

@@ -1,9 +1,10 @@
 //! Ports, the switch, workers and their scheduler.
 //!
-//! A packet's way in: `port` receives it and finds its lane's `inbox` through `switch`; `worker` has
-//! `schedule` visit that `lane`, which runs each `chain` and then the protocol that `claims` it. Its
-//! way out: the protocol builds it, the chains see it, `lane::network` routes it, and `fabric` sends
-//! it.
+//! A packet's way in: `port` receives it and finds its lane's `inbox` through `switch`; `worker`
+//! has
+//! `schedule` visit that `lane`, which runs each `chain` and then the protocol that `claims` it.
+//! Its way out: the protocol builds it, the chains see it, `lane::network` routes it, and `fabric`
+//! sends it.
 
 mod balance;
 mod bell;

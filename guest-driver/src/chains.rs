@@ -14,7 +14,8 @@ pub enum Direction {
 }
 
 impl Device {
-    /// Has packets cross a graph of loaded functions, such as `"filter -> count; filter:2 -> drop"`.
+    /// Has packets cross a graph of loaded functions, such as `"filter -> count; filter:2 ->
+    /// drop"`.
     /// `names` says which program each word stands for. If this fails, the old chain runs on.
     ///
     /// An empty `graph` brings back the default: no function on egress, and on ingress all those

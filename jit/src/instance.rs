@@ -1,4 +1,5 @@
-//! A function, or a chain, with maps of its own, outside any backend: for replay, tests and benchmarks.
+//! A function, or a chain, with maps of its own, outside any backend: for replay, tests and
+//! benchmarks.
 #![allow(unsafe_code)]
 
 use std::io;

@@ -184,7 +184,8 @@ impl<'a> Streams<'a> {
             stream.consume(length, |page| self.pool.give(cache, page));
             0
         };
-        // The peer is told of new room once there is a quarter of a buffer that it does not know of.
+        // The peer is told of new room once there is a quarter of a buffer that it does not know
+        // of.
         let edge = head.wrapping_add(length + limit);
         let unknown = edge.wrapping_sub(field!(block, Control.rcv_edge).load(Relaxed)) as i32;
         if unknown >= (limit / 4) as i32 {

@@ -1,7 +1,7 @@
 //! `weft`, with a helper that tries what a backend has no business doing, and prints each outcome.
 //!
-//! It runs on a worker, which started before the sandbox. All that it aims at is the test's own: the
-//! folder `WEFT_PROBE`, and the test's process.
+//! It runs on a worker, which started before the sandbox. All that it aims at is the test's own:
+//! the folder `WEFT_PROBE`, and the test's process.
 #![allow(unsafe_code)]
 
 use std::io;

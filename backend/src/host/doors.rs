@@ -151,7 +151,8 @@ impl Doors {
         Ok(())
     }
 
-    /// Disconnects the guests of the tenants that `config` does not have, and removes their sockets.
+    /// Disconnects the guests of the tenants that `config` does not have, and removes their
+    /// sockets.
     pub fn keep_only(&mut self, config: &Config) {
         let mut wanted = HashSet::new();
         for member in config.members() {

@@ -106,7 +106,8 @@ pub fn filter() -> Result<()> {
         let any: Result<Vec<_>, _> = tests.into_iter().map(rule).collect();
         rules.insert(call, any?);
     }
-    // No filter can read this call's flags. Told that it does not exist, the C library uses `clone`.
+    // No filter can read this call's flags. Told that it does not exist, the C library uses
+    // `clone`.
     let opaque = [(SYS_clone3, Vec::new())].into();
     for filter in [
         SeccompFilter::new(opaque, Allow, Errno(ENOSYS as u32), TargetArch::x86_64)?,

@@ -127,10 +127,8 @@ impl Device {
             mtu
         };
         // SAFETY: the port exists.
-        check(
-            unsafe { weft_dpdk_start(id, pool.raw, claimed, &mut it) },
-            "start",
-        )?;
+        let started = unsafe { weft_dpdk_start(id, pool.raw, claimed, &mut it) };
+        check(started, "start")?;
         log::info!(
             "{name}: DPDK, queues: {}, offloads: {:?}",
             it.queues,

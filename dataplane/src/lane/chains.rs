@@ -1,7 +1,8 @@
 //! Takes frames through a lane's chains, and on from their exits.
 //!
 //! In: the operator's chain, then the guest's. Out: the guest's chain, the source check, the
-//! operator's chain, and the check again. What a chain bounces joins the way back just past its twin.
+//! operator's chain, and the check again. What a chain bounces joins the way back just past its
+//! twin.
 
 use std::cell::Cell;
 

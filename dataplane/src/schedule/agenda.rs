@@ -1,7 +1,7 @@
 //! Finds the lanes that have work which no packet announces: a guest's queue, or a timer.
 //!
-//! Looking at hundreds of idle lanes in every round would cost more than the packets. So lanes rest,
-//! and the worker looks at a few of those for each microsecond that passes.
+//! Looking at hundreds of idle lanes in every round would cost more than the packets. So lanes
+//! rest, and the worker looks at a few of those for each microsecond that passes.
 
 use crate::inbox::Inboxes;
 use crate::lane::LaneState;

@@ -166,7 +166,7 @@ impl Drop for Capture {
 }
 
 fn next_record<'r>(rest: &mut &'r [u8]) -> Option<Record<'r>> {
-    let heading = Heading::read(*rest, 0)?;
+    let heading = Heading::read(rest, 0)?;
     let bytes;
     (bytes, *rest) = rest[size_of::<Heading>()..].split_at_checked(heading.kept.into())?;
     Some(Record {

@@ -118,7 +118,9 @@ fn between_tenants(site: &Site) -> Flow {
 
 fn from_linux(site: &Site) -> Flow {
     // Linux can send a datagram ahead of those that waited for an answer to ARP.
-    site.wire.linux.ip("neighbour replace 192.0.2.2 lladdr 02:00:00:00:00:02 dev linux0");
+    site.wire
+        .linux
+        .ip("neighbour replace 192.0.2.2 lladdr 02:00:00:00:00:02 dev linux0");
     let (socket, mut room) = (site.wire.linux.udp("192.0.2.1:0"), [0; 2048]);
     socket.set_read_timeout(Some(GLANCE)).expect("a timeout");
     datagrams("datagrams from Linux", site, move |bytes| match bytes {

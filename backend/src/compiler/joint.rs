@@ -28,11 +28,14 @@ pub struct Chained {
     file: Arc<Entry>,
 }
 
+/// A tenant's name, and its chain.
+type Wish = (String, Weak<Chained>);
+
 #[derive(Default)]
 pub struct Joints {
     known: Mutex<HashMap<String, Weak<Chained>>>,
     /// Each asker that has a thread at work, with its tenants' chains that are still to do.
-    pending: Mutex<HashMap<Asker, VecDeque<(String, Weak<Chained>)>>>,
+    pending: Mutex<HashMap<Asker, VecDeque<Wish>>>,
 }
 
 impl Compiler {

@@ -84,7 +84,7 @@ pub struct Rigger<'r> {
     compiler: &'r Arc<Compiler>,
     state: &'r State,
     /// Many tenants have the same rules.
-    configured: HashMap<(Option<String>, Option<String>), Option<Rc<Configured>>>,
+    configured: HashMap<[Option<String>; 2], Option<Rc<Configured>>>,
 }
 
 impl<'r> Rigger<'r> {
@@ -198,7 +198,7 @@ impl<'r> Rigger<'r> {
         function: &Function,
         heritage: &[Kept],
     ) -> Result<Running> {
-        let key = (function.stock.clone(), function.rules_text.clone());
+        let key = [function.stock.clone(), function.rules_text.clone()];
         let configured = match self.configured.get(&key) {
             Some(known) => known.clone(),
             None => self

@@ -23,6 +23,8 @@ const FREE: &[&[c_long]] = &[
       SYS_ppoll, SYS_futex, SYS_nanosleep, SYS_clock_nanosleep, SYS_sched_yield,
       SYS_restart_syscall, SYS_timerfd_settime, SYS_io_setup, SYS_io_submit, SYS_io_getevents,
       SYS_io_destroy],
+    // DPDK's interrupt thread, which ends the process if it is refused.
+    &[SYS_epoll_create, SYS_timerfd_create],
     // Sockets.
     &[SYS_accept, SYS_accept4, SYS_bind, SYS_listen, SYS_shutdown, SYS_sendto,
       SYS_sendmsg, SYS_sendmmsg, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_getsockname,
@@ -61,8 +63,11 @@ const PORT_IOCTLS: [u64; 3] = [0x3b00, 0x1b00, 0x8900];
 /// Looking up, updating and deleting an entry of a map that is already open.
 const MAP_COMMANDS: [u64; 3] = [1, 2, 3];
 
-/// A call is allowed if any one of its tests holds: an argument, a comparison and a value.
-fn limited() -> Vec<(c_long, Vec<(u8, SeccompCmpOp, u64)>)> {
+/// An argument, a comparison and a value.
+type Test = (u8, SeccompCmpOp, u64);
+
+/// A call is allowed if any one of its tests holds.
+fn limited() -> Vec<(c_long, Vec<Test>)> {
     let one_of = |argument, values: &[u64]| {
         Vec::from_iter(values.iter().map(|&it| (argument, SeccompCmpOp::Eq, it)))
     };

@@ -73,6 +73,7 @@ impl Hosts {
 
 /// All of `weft-guest exec` but the program.
 pub fn exec(backend: &Backend, tenant: &str) -> Command {
+    backend.lend_tcp();
     let mut command = Command::new(binary("weft-guest"));
     let path = std::env::var("PATH").unwrap_or_default();
     command.env("PATH", format!("{path}:/usr/sbin:/sbin"));

@@ -1,5 +1,6 @@
 //! A `weft serve` with a folder of its own.
 
+use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
@@ -8,10 +9,12 @@ use serde_json::Value;
 use tempfile::TempDir;
 use weft_guest_driver::{Device, Options};
 
+use crate::images::Loan;
 use crate::{Namespace, Process, binary, eventually};
 
 pub struct Backend {
     pub process: Process,
+    loan: OnceCell<Loan>,
     folder: TempDir,
     launch: Box<dyn Fn() -> Command>,
 }
@@ -76,6 +79,7 @@ impl Backend {
         std::fs::write(folder.path().join("weft.toml"), config).expect("the config is written");
         Self {
             process: serve(launch(), folder.path()),
+            loan: OnceCell::new(),
             folder,
             launch: Box::new(launch),
         }
@@ -85,6 +89,11 @@ impl Backend {
     pub fn restart(&mut self) {
         self.process.stop(Signal::SIGKILL);
         self.process = serve((self.launch)(), self.folder());
+    }
+
+    /// Spares it compiling TCP, if an earlier backend has.
+    pub fn lend_tcp(&self) {
+        self.loan.get_or_init(|| Loan::to(self.folder()));
     }
 
     pub fn config_file(&self) -> PathBuf {

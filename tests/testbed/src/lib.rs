@@ -6,6 +6,7 @@ mod backend;
 mod cable;
 pub mod frames;
 pub mod hog;
+mod images;
 pub mod kernel;
 mod network;
 mod process;

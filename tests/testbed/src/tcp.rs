@@ -53,6 +53,7 @@ impl TcpTenant {
     }
 
     pub fn with(backend: &Backend, name: &str, arena_bytes: usize, config: &Config<'_>) -> Self {
+        backend.lend_tcp();
         let mut options = Options::default();
         options.arena_bytes = arena_bytes;
         let mut device = Device::connect(backend.socket(name), &options).expect("it attaches");

@@ -154,7 +154,7 @@ impl Fabric {
             return self.post(lane.worker, Parcel::Lane(lane.index as u32, side, frame));
         }
         self.keep(lane.index, side, frame);
-        if self.visiting.is_some() {
+        if self.visiting.is_some_and(|sender| sender != lane.index) {
             self.inboxes.press(lane.index);
         }
         Ok(())

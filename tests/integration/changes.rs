@@ -105,10 +105,9 @@ fn a_change_that_fails_anywhere_changes_nothing() {
         backend.weft("config"),
         std::fs::read_to_string(backend.config_file()).unwrap(),
     );
-    let newcomer = format!(
-        "weight = 7\n[[tenant]]\nname = 'c'\naddresses = ['10.0.0.3/24']\nfunction = [{{ name = 'f', \
-         object = '{counter}' }}]\n[[tenant]]\nname = 'd'\n"
-    );
+    std::fs::write(backend.folder().join("f.o"), &counter.bytes).unwrap();
+    let newcomer = "weight = 7\n[[tenant]]\nname = 'c'\naddresses = ['10.0.0.3/24']\n\
+                    function = [{ name = 'f', object = 'f.o' }]\n[[tenant]]\nname = 'd'\n";
     std::fs::write(backend.socket("d"), "in the way").unwrap();
     for (rest, cause) in [
         (

@@ -282,6 +282,19 @@ impl Config {
         self
     }
 
+    /// The rest stays the file's, so that nothing stored can loosen the sandbox.
+    pub fn with_live_part_of(self, other: Self) -> Self {
+        Self {
+            tenants: other.tenants,
+            wires: other.wires,
+            networks: other.networks,
+            socket_owner: other.socket_owner,
+            socket_group: other.socket_group,
+            socket_mode: other.socket_mode,
+            ..self
+        }
+    }
+
     pub fn fixed_part(&self) -> Self {
         Self {
             networks: Vec::new(),

@@ -65,9 +65,9 @@ impl Host {
         // What commands have changed carries on, unless the file has changed too.
         let (stored, source) = (state.read()?, State::digest(&file));
         // The sandbox can write that state, so it has no say in how the next one is entered.
-        let is_resumed = stored.source == source && stored.config.fixed_difference(&file).is_none();
+        let is_resumed = stored.source == source;
         let mut config = match is_resumed {
-            true => stored.config.clone(),
+            true => file.with_live_part_of(stored.config.clone()),
             false => change::with_slots_of(&stored.config, file.clone()),
         };
         config.finish()?;

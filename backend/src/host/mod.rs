@@ -64,10 +64,9 @@ impl Host {
         let state = State::open(&file.runtime_dir).context(unwritable.clone())?;
         // What commands have changed carries on, unless the file has changed too.
         let (stored, source) = (state.read()?, State::digest(&file));
-        // The sandbox can write that state, so it has no say in how the next one is entered.
         let is_resumed = stored.source == source;
         let mut config = match is_resumed {
-            true => file.with_live_part_of(stored.config.clone()),
+            true => file.clone().with_live_part_of(stored.config.clone()),
             false => change::with_slots_of(&stored.config, file.clone()),
         };
         config.finish()?;

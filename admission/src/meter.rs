@@ -84,6 +84,21 @@ impl Budget {
         }
     }
 
+    /// Runs a first try with part of the memory, and hands the freed pages back, so that the next
+    /// does not add to them.
+    pub fn try_first<T>(&self, work: impl FnOnce(&Self) -> Result<T, Objection>) -> Option<T> {
+        let outcome = work(&Self {
+            memory: self.memory / 4 * 3,
+            ..*self
+        })
+        .ok();
+        if outcome.is_none() {
+            // SAFETY: the call takes a number.
+            unsafe { libc::malloc_trim(0) };
+        }
+        outcome
+    }
+
     /// Time spent waiting for a core does not count, or a busy host would refuse good programs.
     /// The wall clock is read first because it takes no system call.
     fn is_out_of_time(&self) -> bool {

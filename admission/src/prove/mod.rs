@@ -49,7 +49,8 @@ pub fn prove(
     analysis: &Analysis,
     budget: &Budget,
 ) -> Result<(), Objection> {
-    if flat.ops.len() >= LEAN_FROM && attempt(flat, maps, analysis, budget, true).is_ok() {
+    let lean = |budget: &Budget| attempt(flat, maps, analysis, budget, true);
+    if flat.ops.len() >= LEAN_FROM && budget.try_first(lean).is_some() {
         return Ok(());
     }
     attempt(flat, maps, analysis, budget, false)

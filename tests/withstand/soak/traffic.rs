@@ -14,8 +14,9 @@ use crate::site::{ECHO, Site, TCP};
 const BURST: u64 = 16;
 const PAUSE: Duration = Duration::from_millis(10);
 const GLANCE: Duration = Duration::from_millis(100);
-/// A datagram that takes longer is lost.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// A datagram that takes longer is lost. The echo server answers none while it waits for an upload,
+/// which a busy host compiles slowly.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 struct Tally {

@@ -147,7 +147,7 @@ pub mod capture_filter {
     pub fn seeds() -> crate::Seeds {
         crate::texts(&[
             "udp and udp[2:2] = 7 or (vlan and ip6)",
-            "tcp[13] & 2 != 0 and len / ip[0] > 1 or not arp",
+            "tcp[13] & 2 != 0 and len / 3 > ip[0] or not arp",
         ])
     }
 }

@@ -184,7 +184,7 @@ pub mod rpc_packets {
             [header.as_bytes(), payload].concat()
         };
         vec![crate::joined(&[
-            packet(REQUEST, 1, 5, b"short"),
+            packet(REQUEST, 1, 0, b"short"),
             packet(CREDIT, 1, 1408, b""),
             packet(RECEIVED, 1, 0, b""),
             packet(REQUEST, 2, 5000, b""),

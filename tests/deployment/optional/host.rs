@@ -36,7 +36,7 @@ impl Host<'_> {
     #[track_caller]
     pub fn expect_state(&mut self, tenant: &str, state: &str) {
         self.until(&format!(
-            "./weft status --runtime-dir run | grep -q 'tenant {tenant}: {state}'"
+            r#"./weft status {tenant} --json --runtime-dir run | grep -q '"state": "{state}"'"#
         ));
     }
 

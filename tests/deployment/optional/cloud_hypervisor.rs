@@ -137,11 +137,8 @@ fn exercise(host: &mut Host<'_>) {
     );
 
     host.run(&format!("{REMOTE} pause"));
-    let status = host.run("./weft status --runtime-dir run");
-    assert!(
-        status.contains("cloud: detached") && status.contains("net: detached"),
-        "{status}"
-    );
+    host.expect_state("cloud", "detached");
+    host.expect_state("net", "detached");
     host.run(&format!("{REMOTE} resume && {REMOTE} resize --memory 512M"));
     host.expect_state("cloud", "running");
     host.expect_echo("10.0.0.1");

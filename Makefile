@@ -3,6 +3,9 @@
 CARGO ?= scripts/cargo.sh
 C_FILES := $(shell find bench dataplane examples guest-driver guest-tools protos tests -name '*.[ch]')
 
+# Tests spend part of their time waiting, so one more than there are cores keeps those busy.
+export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 1)
+
 .PHONY: build demo test lint bench soak package headers
 
 build:

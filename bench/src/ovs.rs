@@ -172,9 +172,8 @@ impl Ovs {
             1_u128 << cores()[0],
             1_u128 << cores()[1],
         ));
-        run(configure.arg(
-            "other_config:dpdk-extra=\"--no-huge --no-pci --no-shconf --no-telemetry -m 1024\"",
-        ));
+        let memory = "--no-huge --legacy-mem --no-pci --no-shconf --no-telemetry -m 1024";
+        run(configure.arg(format!("other_config:dpdk-extra={memory:?}")));
         let switch = Process::spawn(command(&format!("{SWITCH} --pidfile -vconsole:warn")));
         let port = |name, number| {
             format!(

@@ -64,9 +64,9 @@ pub fn give_huge_pages(process: u32) {
         iov_len: end - start,
     };
     // SAFETY: the advice changes no byte, and the descriptor is closed once.
-    let advised = unsafe {
+    unsafe {
         let handle = libc::syscall(libc::SYS_pidfd_open, process, 0);
-        let advised = libc::syscall(
+        libc::syscall(
             libc::SYS_process_madvise,
             handle,
             &raw const range,
@@ -75,9 +75,14 @@ pub fn give_huge_pages(process: u32) {
             0,
         );
         libc::close(handle as i32);
-        advised
-    };
-    if advised < 0 {
+    }
+    // The call reports an error if any part is still untouched, so the outcome is read instead.
+    let totals =
+        std::fs::read_to_string(format!("/proc/{process}/smaps_rollup")).unwrap_or_default();
+    if totals
+        .lines()
+        .any(|line| line.starts_with("ShmemPmdMapped:") && line.ends_with(" 0 kB"))
+    {
         println!("  the peer has no huge pages, so Weft may have an advantage");
     }
 }

@@ -19,13 +19,14 @@ use crate::switch::Switch;
 
 /// A polled port cannot wake a worker. It naps for an eighth of the time that it has been idle,
 /// within these bounds, in nanoseconds.
-const NAP: (u64, u64) = (10_000, 1_000_000);
+const NAP: (u64, u64) = (10_000, 4_000_000);
 /// While the ports have more, a round gathers this many frames for each lane that is keeping up, so
 /// that interleaved tenants still run in bursts.
 const DEPTH: usize = 16;
 /// It also gathers a frame for each so many nanoseconds of the last round, so that one tenant's
 /// excess is dropped from its inbox, and not everyone's by the port.
-const FRAME_EVERY: u64 = 128;
+/// A faster rate than ordinary lanes are served at would keep them behind for good.
+const FRAME_EVERY: u64 = 512;
 const MOST_GATHERED: usize = 4096;
 
 pub struct Worker {

@@ -103,7 +103,7 @@ fn reboot_and_kill_beside_a_stream(victim: Qemu, bystander: Qemu) {
             let _ = flood.send_to(b"traffic", "192.0.2.2:7");
         }
     });
-    for round in 0..2 {
+    for round in 0..4 {
         if round > 0 {
             a.reboot();
         }

@@ -84,6 +84,9 @@ impl Stream {
 
     pub fn from_linux(socket: UdpSocket, to: &str) -> Self {
         socket.connect(to).expect("there is a route");
+        // Linux sends new datagrams ahead of those that waited for ARP, so one goes alone first.
+        let lone = socket.send(&[0]).and_then(|_| socket.recv(&mut [0]));
+        lone.expect("the first datagram was lost");
         Self::start(move |number| {
             let mut bytes = number.unwrap_or(0).to_le_bytes();
             let length = if number.is_some() {

@@ -146,6 +146,7 @@ pub struct Compiler {
 
 impl Compiler {
     pub fn new(provider: Provider, config: &Config) -> io::Result<Arc<Self>> {
+        bound_spare_memory();
         // Room for the programs that run, those that they replaced, and the chains.
         let most = (config.members().count() + 1) * (KEPT + 8 * MAX_SLOTS) + KEPT_FOR_REGISTRY;
         Ok(Arc::new(Self {
@@ -362,9 +363,24 @@ fn in_background(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
         // SAFETY: the call takes numbers. On Linux it affects this thread alone.
         unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS) };
         work();
+        give_memory_back();
     };
     let thread = std::thread::Builder::new().name("weft-compiler".into());
     thread.stack_size(STACK).spawn(run).map(drop)
+}
+
+/// LLVM frees megabytes in small pieces, which the C library would keep for each of its threads.
+fn give_memory_back() {
+    // SAFETY: the call takes a number.
+    unsafe { libc::malloc_trim(0) };
+}
+
+/// Left to itself, the C library raises these until it keeps up to 64 MiB atop each thread's heap.
+fn bound_spare_memory() {
+    for setting in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+        // SAFETY: the call takes numbers.
+        unsafe { libc::mallopt(setting, 512 << 10) };
+    }
 }
 
 fn keep(built: &Built, product: &Product) {

@@ -14,7 +14,7 @@ for group in "$@"; do
         bsdutils) ;;
     package) packages+=(dpkg-dev help2man) ;;
     tools) packages+=(dpdk-dev tcpdump tshark tmux graphviz prometheus linux-perf) ;;
-    peers) packages+=(dpdk-dev openvswitch-switch-dpdk) ;;
+    peers) packages+=(dpdk-dev openvswitch-switch-dpdk linux-perf) ;;
     download) packages+=(curl ca-certificates) ;;
     lint) packages+=(shellcheck clang-format-22) ;;
     qemu-build) packages+=(build-essential pkg-config dpkg-dev meson ninja-build libglib2.0-dev

@@ -3,6 +3,7 @@
 
 use std::mem::offset_of;
 use std::process::{Command, ExitCode};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use weft_abi::Counter;
@@ -21,12 +22,19 @@ use crate::udp::{self, IN_FLIGHT, Placement};
 /// Tells the backend how to build: `separate`, or the path of native IR.
 const BUILD: &str = "WEFT_BENCH_BUILD";
 
+fn build() -> String {
+    std::env::var(BUILD).unwrap_or_default()
+}
+
 /// This program as `weft serve`.
 pub fn serve() -> ExitCode {
-    let compile = |program: &_, options| match std::env::var(BUILD).unwrap_or_default().as_str() {
+    static IR: LazyLock<Vec<u8>> = LazyLock::new(|| std::fs::read(build()).unwrap_or_default());
+    // The sandbox would hide the file later.
+    LazyLock::force(&IR);
+    let compile = |program: &_, options| match build().as_str() {
         "" => weft_jit::compile(program, options),
         "separate" => peers::separate(program),
-        path => peers::native(&std::fs::read(path).expect("the IR is there")),
+        _ => peers::native(&IR),
     };
     // SAFETY: the only tenants are the benchmark's, and they load what the IR was built from.
     let provider = unsafe { Provider::default().with_compiler(compile) };

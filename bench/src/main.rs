@@ -11,6 +11,7 @@ mod linux_udp;
 mod load;
 mod measure;
 mod ovs;
+mod profile;
 mod replay;
 mod report;
 mod restart;
@@ -28,7 +29,7 @@ mod xdp;
 use std::process::ExitCode;
 
 use crate::measure::Comparison;
-use crate::report::{Benchmark, Report, Study, Target};
+use crate::report::{Benchmark, Report, Study, Target, Workload};
 
 #[global_allocator]
 static ALLOCATOR: weft_admission::Meter = weft_admission::Meter;
@@ -237,13 +238,25 @@ const STUDIES: &[Study] = &[
     ("cost_by_program", scaling::programs),
 ];
 
+/// Each gives the nanoseconds of its stages.
+const WORKLOADS: &[Workload] = &[
+    ("profile_udp_rr", profile::udp_round_trip),
+    ("profile_tcp_rr", profile::tcp_round_trip),
+    ("profile_tcp_bulk", profile::tcp_kibibyte),
+    ("profile_forward", profile::wire),
+    ("profile_tenants1", profile::one_tenant),
+    ("profile_tenants256", profile::many_tenants),
+    ("profile_switch", profile::switch),
+];
+
 fn main() -> ExitCode {
     let only: Vec<_> = std::env::args().skip(1).collect();
     if only.first().is_some_and(|first| first == "serve") {
         return builds::serve();
     }
     let names = BENCHMARKS.iter().map(|benchmark| benchmark.name);
-    let names: Vec<_> = names.chain(STUDIES.iter().map(|study| study.0)).collect();
+    let names = names.chain(STUDIES.iter().map(|study| study.0));
+    let names: Vec<_> = names.chain(WORKLOADS.iter().map(|load| load.0)).collect();
     if let Some(unknown) = only.iter().find(|name| !names.contains(&name.as_str())) {
         eprintln!("there is no benchmark {unknown:?}: choose from {names:?}");
         return ExitCode::from(2);
@@ -259,6 +272,9 @@ fn main() -> ExitCode {
     }
     for study in STUDIES.iter().filter(|study| is_chosen(study.0)) {
         report.study(study);
+    }
+    for workload in WORKLOADS.iter().filter(|workload| is_chosen(workload.0)) {
+        report.profile(workload);
     }
     report.finish()
 }

@@ -49,7 +49,7 @@ fn rules() -> impl Iterator<Item = Rule> {
     })
 }
 
-struct Guests(Testpmd);
+pub struct Guests(Testpmd);
 
 impl Guests {
     fn start(sockets: [PathBuf; 2], folder: &Path) -> Self {
@@ -93,7 +93,7 @@ impl Guests {
     }
 
     /// Both processes run only meanwhile.
-    fn rate(&mut self, switch: u32) -> f64 {
+    pub fn rate(&mut self, switch: u32) -> f64 {
         signal(switch, Signal::SIGCONT);
         let rate = rate(self.0.id(), || self.0.sent());
         signal(switch, Signal::SIGSTOP);
@@ -101,7 +101,7 @@ impl Guests {
     }
 }
 
-fn start_weft() -> (Guests, Backend) {
+pub fn start_weft() -> (Guests, Backend) {
     let rule = |Rule {
                     passes,
                     source,

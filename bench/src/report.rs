@@ -1,12 +1,13 @@
 //! Runs benchmarks, says how each did, and writes the results and their charts.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use serde_json::{Map, Value, json};
 
 use crate::charts::{Curves, Mark, draw_ratios};
 use crate::measure::Comparison;
+use crate::profile::Profile;
 
 #[derive(Clone, Copy)]
 pub enum Target {
@@ -27,11 +28,15 @@ pub struct Benchmark {
 
 pub type Study = (&'static str, fn() -> Result<Curves, String>);
 
+/// It is told where to leave its samples.
+pub type Workload = (&'static str, fn(&Path) -> Result<Profile, String>);
+
 pub struct Report {
     folder: PathBuf,
     results: Vec<Value>,
     marks: Vec<Mark>,
     curves: Map<String, Value>,
+    profiles: Map<String, Value>,
     broken: Vec<&'static str>,
 }
 
@@ -43,6 +48,7 @@ impl Report {
             results: Vec::new(),
             marks: Vec::new(),
             curves: Map::new(),
+            profiles: Map::new(),
             broken: Vec::new(),
         }
     }
@@ -51,7 +57,7 @@ impl Report {
     fn attempt<T: Send + 'static>(
         &mut self,
         name: &'static str,
-        run: fn() -> Result<T, String>,
+        run: impl FnOnce() -> Result<T, String> + Send + 'static,
     ) -> Option<T> {
         println!("{name}");
         let outcome = std::thread::spawn(run)
@@ -117,6 +123,19 @@ impl Report {
                 .expect("the chart is drawn");
             self.curves.insert(name.into(), curves.to_json());
             self.write("curves.json", json!(self.curves));
+        }
+    }
+
+    pub fn profile(&mut self, &(name, run): &Workload) {
+        let file = self.folder.join(format!("{name}.perf"));
+        if let Some(stages) = self.attempt(name, move || run(&file)) {
+            let total: f64 = stages.iter().map(|stage| stage.1).sum();
+            let parts = stages
+                .iter()
+                .map(|(name, time)| format!("{name} {time:.1}"));
+            println!("  {total:.1} ns: {}", Vec::from_iter(parts).join(", "));
+            self.profiles.insert(name.into(), Value::from_iter(stages));
+            self.write("profiles.json", json!(self.profiles));
         }
     }
 

@@ -30,7 +30,7 @@ pub struct Pair {
     turn: usize,
     sleeps: bool,
     bytes: Vec<u8>,
-    _backend: Backend,
+    pub backend: Backend,
 }
 
 impl Pair {
@@ -69,7 +69,7 @@ impl Pair {
             turn: 0,
             sleeps: placement == Placement::OneCore,
             bytes: vec![1; PIECE],
-            _backend: backend,
+            backend,
         }
     }
 

@@ -50,6 +50,7 @@ impl Pair {
             UdpTenant::new(backend.device("a"), 1),
             UdpTenant::new(backend.device("b"), 2),
         );
+        assert!(backend.await_optimised("a", PATIENCE));
         Self {
             client,
             server,

@@ -31,7 +31,7 @@ use crate::meter::Budget;
 use crate::object::Object;
 
 /// The most operations in a program, with every call inlined. This is what bounds compile time.
-pub const MAX_OPERATIONS: usize = 16_384;
+const MAX_OPERATIONS: usize = 16_384;
 
 /// How much has to be shown about a program before it runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]

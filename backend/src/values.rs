@@ -120,7 +120,7 @@ pub fn encode(layout: &Type, value: &Value, bytes: &mut [u8]) -> Result<()> {
 }
 
 /// Like [`encode`] for a map's value, which in a program array is a program's name.
-pub fn encode_value(
+fn encode_value(
     summary: &Summary,
     map: &MapDefinition,
     value: &Value,

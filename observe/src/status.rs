@@ -147,7 +147,7 @@ impl Status {
 impl Tenant {
     pub const STATES: [&str; 5] = ["running", "detached", "quarantined", "shut", "wire"];
 
-    pub fn fullest_queue(&self, direction: &str) -> Option<&Queue> {
+    pub(crate) fn fullest_queue(&self, direction: &str) -> Option<&Queue> {
         let queues = self.queues.iter();
         queues
             .filter(|queue| queue.direction == direction)

@@ -6,7 +6,7 @@ const MAGIC: u32 = 0x0001_eb9f;
 const MAX_DEPTH: u32 = 16;
 const MAX_NAME: usize = 512;
 
-pub const INT: u32 = 1;
+const INT: u32 = 1;
 pub const POINTER: u32 = 2;
 pub const ARRAY: u32 = 3;
 pub const STRUCT: u32 = 4;

@@ -12,7 +12,7 @@ pub const EXITS: [(&str, Next); 3] = [
     ("bounce", chain::BOUNCE),
 ];
 /// The most bytes in a chain's text.
-pub const MAX_TEXT: usize = 16 << 10;
+const MAX_TEXT: usize = 16 << 10;
 /// The rest are for the operator's slots.
 const MAX_NAMED: usize = MAX_NODES - weft_abi::MAX_SLOTS;
 /// The hop that `XDP_PASS` takes.

@@ -7,7 +7,7 @@ use weft_dataplane::Ringer;
 
 use super::{Report, number, read};
 
-pub const HUGEPAGES: &str = "/sys/kernel/mm/hugepages";
+const HUGEPAGES: &str = "/sys/kernel/mm/hugepages";
 
 pub fn has_free_hugepages() -> bool {
     let mut sizes = std::fs::read_dir(HUGEPAGES).into_iter().flatten().flatten();

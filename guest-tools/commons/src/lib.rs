@@ -16,7 +16,7 @@ pub mod message;
 mod registry;
 mod socket;
 
-pub use crate::datagrams::{Datagrams, RING_BYTES, Ring};
+pub use crate::datagrams::{Datagrams, Ring};
 pub use crate::exchange::{Exchange, Protocol};
 pub use crate::lock::{Held, Lock};
 pub use crate::mailbox::Member;

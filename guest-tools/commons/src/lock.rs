@@ -38,7 +38,7 @@ impl<T> Lock<T> {
     }
 
     /// For the agent, which must outlast a program that was stopped with the lock in its hands.
-    pub fn lock_within(&self, patience: Duration) -> Option<Held<'_, T>> {
+    pub(crate) fn lock_within(&self, patience: Duration) -> Option<Held<'_, T>> {
         let deadline = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + patience;
         let deadline = libc::timespec {
             tv_sec: deadline.as_secs() as i64,

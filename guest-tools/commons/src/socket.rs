@@ -133,7 +133,7 @@ pub struct State {
 
 impl State {
     /// Whether traffic to this address of the tenant is for the socket.
-    pub fn is_bound_to(&self, address: Address) -> bool {
+    pub(crate) fn is_bound_to(&self, address: Address) -> bool {
         let own = self.local.address;
         match own.is_unspecified() {
             true if own.is_v4() => address.is_v4(),

@@ -73,7 +73,7 @@ pub struct Message {
     pub name: Pointer<u8>,
     pub name_length: u32,
     pub vectors: Pointer<Vector>,
-    pub vector_count: usize,
+    vector_count: usize,
     pub control: Pointer<u8>,
     pub control_length: usize,
     pub flags: c_int,

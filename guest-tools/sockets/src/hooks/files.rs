@@ -12,7 +12,7 @@ use crate::table::{self, Kind};
 use crate::user::Pointer;
 use crate::{kernel, process};
 
-pub fn close_one(fd: c_int) -> Option<Result<c_int>> {
+fn close_one(fd: c_int) -> Option<Result<c_int>> {
     if table::is(fd, Kind::Private) {
         return Some(Err(Errno::BADF));
     }

@@ -55,13 +55,13 @@ fn answer(outcome: Result<Option<usize>>) -> Option<Result<isize>> {
 }
 
 #[inline(never)]
-pub fn send_message(fd: c_int, message: &Message, flags: c_int) -> Option<Result<isize>> {
+fn send_message(fd: c_int, message: &Message, flags: c_int) -> Option<Result<isize>> {
     let (mut layer, open) = enter_carried(fd)?;
     answer(layer.send(open, message, flags))
 }
 
 #[inline(never)]
-pub fn receive_message(fd: c_int, message: &mut Message, flags: c_int) -> Option<Result<isize>> {
+fn receive_message(fd: c_int, message: &mut Message, flags: c_int) -> Option<Result<isize>> {
     let (mut layer, open) = enter_carried(fd)?;
     answer(layer.receive(open, message, flags))
 }

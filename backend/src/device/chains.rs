@@ -5,6 +5,7 @@ use weft_abi::function::{FROM_INSIDE, FROM_OUTSIDE};
 use weft_abi::{MAX_SLOTS, Plain};
 use weft_dataplane::Owner;
 
+use super::request::{Failure, invalid};
 use crate::chain::{EXITS, Graph, Wiring};
 use crate::compiler::Asker;
 use crate::config::is_name;
@@ -20,8 +21,7 @@ pub struct Chains {
 
 impl Chains {
     /// Takes in a `Chain` request. [`Chains::enforce`] must follow.
-    pub fn edit(&mut self, body: &[u8]) -> Result<(), (Status, String)> {
-        let invalid = |message: &str| (Status::Invalid, message.to_owned());
+    pub fn edit(&mut self, body: &[u8]) -> Result<(), Failure> {
         let setup = ChainSetup::read(body, 0).filter(|setup| setup.reserved == 0);
         let (Some(setup), Some(Ok(text))) = (
             setup,
@@ -47,13 +47,12 @@ impl Chains {
                 || known[..place].contains(name)
                 || EXITS.iter().any(|exit| exit.0 == *name)
             {
-                return Err(invalid(&format!(
+                return Err(invalid(format!(
                     "{name:?} cannot name a function: give each its own, of letters, digits, `-`, `_` and `.`"
                 )));
             }
         }
-        let graph =
-            Graph::parse(text, &known).map_err(|error| invalid(&format!("{error:.500}")))?;
+        let graph = Graph::parse(text, &known).map_err(|error| invalid(format!("{error:.500}")))?;
         let slot = |name: &str| {
             names
                 .iter()

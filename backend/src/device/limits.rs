@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use weft_abi::control::Status;
 use weft_abi::map::MapKind;
 
+use super::request::Failure;
 use crate::host::Loaded;
 use crate::{config, lock};
 
@@ -20,7 +21,7 @@ const SIGNALS_PER_SECOND: u32 = 5000;
 /// What a certificate may add to an object.
 const CERTIFICATE: usize = weft_abi::control::MAX_REQUEST - weft_abi::control::MAX_OBJECT;
 
-type Verdict = Result<(), (Status, String)>;
+type Verdict = Result<(), Failure>;
 
 /// So many events in a period, all of which may come at once. It holds the time at which those
 /// that were granted will have been paid for.

@@ -11,6 +11,7 @@ mod limits;
 mod memory;
 mod net;
 mod primed;
+mod request;
 mod rings;
 mod session;
 mod setup;

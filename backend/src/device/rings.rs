@@ -10,6 +10,7 @@ use weft_abi::{DEVICE_VERSION, Plain};
 use weft_dataplane::RingSetup;
 
 use super::memory::Table;
+use super::request::Failure;
 
 pub struct Ring {
     pub setup: RingSetup,
@@ -94,7 +95,7 @@ impl Ring {
 
 impl Chain<'_> {
     /// A private copy of the request.
-    pub fn request(&self) -> Result<(Operation, Vec<u8>), (Status, String)> {
+    pub fn request(&self) -> Result<(Operation, Vec<u8>), Failure> {
         let malformed = |message: String| (Status::Malformed, message);
         let mut reader = self
             .descriptors

@@ -13,8 +13,8 @@ use weft_dataplane::{Bells, RingSetup, Ringer};
 
 use super::SHARE_HINT;
 use super::memory::Table;
+use super::request::{self, Answer};
 use super::rings::{Chain, Ring};
-use super::session::{self, Answer};
 use super::setup::{Device, LOG_ALL, Offer, Setup};
 use crate::compiler::{self, Asker, Source};
 use crate::host::Tenant;
@@ -276,7 +276,7 @@ impl Weft<'_> {
         // A stop must not wait for the compiler.
         let stops = state.stops;
         drop(state);
-        let built = session::slot(body).and_then(|(slot, rest)| {
+        let built = request::slot(body).and_then(|(slot, rest)| {
             let live = tenant.live();
             tenant.allowances.upload(&live, rest.len())?;
             let name = String::from_utf8_lossy(&rest[..rest.len().min(256)]);

@@ -9,10 +9,11 @@ use anyhow::{Context, Result, bail, ensure};
 use weft_abi::{MAX_ADDRESSES, MAX_LANES};
 use weft_dataplane::MAX_ARENA;
 
-use super::function::{check_functions, check_wire};
+use super::function::check_functions;
 use super::network::check_networks;
 use super::port::check_port;
 use super::stage::check_stages;
+use super::wire::check_wire;
 use super::{Config, DeviceKind, Tenant};
 
 /// The most bytes in the path of a Unix socket.

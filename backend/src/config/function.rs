@@ -1,4 +1,4 @@
-//! The config's functions, and its wires: chains between ports.
+//! The operator's functions, and the chains that name them.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -10,8 +10,7 @@ use weft_functions::Configured;
 
 use super::access::{Account, Mode};
 use super::check::names;
-use super::units::{Percent, Rate};
-use super::{Config, OnFailure, Tenant, Unproven, default_cost, number, suggest, text};
+use super::{OnFailure, Tenant, suggest, text};
 use crate::chain::{EXITS, Graph};
 
 const MAX_FUNCTIONS: usize = 64;
@@ -39,58 +38,6 @@ pub struct Function {
     /// What the two files hold, in their place or once they have been read.
     pub rules_text: Option<String>,
     pub object_hex: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Wire {
-    pub name: String,
-    pub ports: Vec<String>,
-    pub forward: Option<String>,
-    pub backward: Option<String>,
-    #[serde(default = "number::<_, 1>")]
-    pub lanes: usize,
-    #[serde(default = "number::<_, 1>")]
-    pub weight: u32,
-    #[serde(default)]
-    pub priority: bool,
-    pub max_cpu: Option<Percent>,
-    pub max_rate: Option<Rate>,
-    #[serde(default = "default_cost")]
-    pub max_cost: u64,
-    #[serde(default)]
-    pub unproven: Unproven,
-    #[serde(default, rename = "function", skip_serializing_if = "Vec::is_empty")]
-    pub functions: Vec<Function>,
-}
-
-impl Wire {
-    /// A wire runs as a tenant that has chains and nothing else.
-    pub fn as_tenant(&self) -> Tenant {
-        let Self {
-            name,
-            ports,
-            forward,
-            backward,
-            functions,
-            ..
-        } = self.clone();
-        Tenant {
-            name,
-            wire: Some(ports),
-            ingress: forward,
-            egress: backward,
-            functions,
-            lanes: self.lanes,
-            weight: self.weight,
-            priority: self.priority,
-            max_cpu: self.max_cpu,
-            max_rate: self.max_rate,
-            max_cost: self.max_cost,
-            unproven: self.unproven,
-            ..Tenant::default()
-        }
-    }
 }
 
 fn read(path: &Path, most: usize) -> Result<Vec<u8>> {
@@ -215,31 +162,4 @@ pub fn check_functions(tenant: &Tenant) -> Result<()> {
             .with_context(|| format!("function `{}`", function.name))?;
     }
     tenant.graphs().map(drop)
-}
-
-pub fn check_wire(config: &Config, wire: &Wire) -> Result<()> {
-    ensure!(
-        (1..=2).contains(&wire.ports.len()),
-        "`ports` must list two, or one that packets return by"
-    );
-    ensure!(
-        wire.ports.len() == 2 && wire.ports[0] != wire.ports[1] || wire.backward.is_none(),
-        "`backward` is for packets from a second port: list one in `ports`, or leave it out"
-    );
-    for name in &wire.ports {
-        let known = config.ports.iter().map(|port| port.name.as_str());
-        ensure!(
-            known.clone().any(|port| port == name),
-            "there is no port {name:?}: {}",
-            suggest(name, known)
-        );
-        let first = config.wires.iter().find(|other| other.ports.contains(name));
-        if let Some(other) = first.filter(|other| other.name != wire.name) {
-            bail!(
-                "port {name:?} already belongs to the wire {}: a port has at most one",
-                other.name
-            );
-        }
-    }
-    Ok(())
 }

@@ -9,29 +9,29 @@ mod observe;
 mod port;
 mod sandbox;
 mod stage;
+mod tenant;
 mod text;
 mod units;
+mod wire;
 
 use std::borrow::Cow;
-use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use ipnet::IpNet;
-use serde::{Deserialize, Deserializer, Serialize};
-use weft_dataplane::NetworkId;
+use serde::{Deserialize, Serialize};
 
 use self::access::Mode;
 pub use self::access::{Access, Account};
 pub use self::check::{MAX_TENANTS, is_name};
-pub use self::function::{Function, Wire};
+pub use self::function::Function;
 use self::network::Network;
 pub use self::observe::Observe;
 pub use self::port::Port;
 use self::sandbox::Sandbox;
 pub use self::stage::OnFailure;
+pub use self::tenant::{DeviceKind, Tenant, Unproven};
 pub use self::text::{explain, suggest};
-use self::units::{Percent, Rate};
+pub use self::wire::Wire;
 
 pub const DEFAULT_FILE: &str = "/etc/weft/weft.toml";
 pub const DEFAULT_RUNTIME_DIR: &str = "/run/weft";
@@ -100,105 +100,8 @@ pub struct Admission {
     pub registry: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Tenant {
-    pub name: String,
-    /// The ports, if this stands for a wire.
-    #[serde(skip)]
-    pub wire: Option<Vec<String>>,
-    pub port: Option<String>,
-    pub network: Option<String>,
-    /// What those two come to. A tenant cannot carry on if it changes.
-    #[serde(skip)]
-    pub network_id: Option<NetworkId>,
-    #[serde(deserialize_with = "addresses")]
-    pub addresses: Vec<IpNet>,
-    #[serde(default)]
-    pub extra_addresses: Vec<IpAddr>,
-    #[serde(default)]
-    pub gateways: Vec<IpAddr>,
-    pub mac: Option<String>,
-    #[serde(default)]
-    pub device: DeviceKind,
-    #[serde(default)]
-    pub nameservers: Vec<Ipv4Addr>,
-    #[serde(default = "number::<_, 1>")]
-    pub lanes: usize,
-    #[serde(default = "number::<_, 1>")]
-    pub weight: u32,
-    #[serde(default)]
-    pub priority: bool,
-    pub max_cpu: Option<Percent>,
-    pub max_rate: Option<Rate>,
-    #[serde(default = "default_cost")]
-    pub max_cost: u64,
-    #[serde(default = "number::<_, 256>", deserialize_with = "units::mebibytes")]
-    pub max_arena_mib: usize,
-    #[serde(default = "number::<_, { limits::PROGRAMS }>")]
-    pub max_programs: u32,
-    #[serde(default = "number::<_, { limits::MAPS }>")]
-    pub max_maps: u32,
-    #[serde(default = "number::<_, { limits::TIMERS }>")]
-    pub max_timers: u32,
-    #[serde(default = "number::<_, { limits::REQUESTS_PER_SECOND }>")]
-    pub max_requests_per_second: u32,
-    #[serde(default = "number::<_, { limits::UPLOADS_PER_MINUTE }>")]
-    pub max_uploads_per_minute: u32,
-    #[serde(default = "number::<_, { limits::UPLOAD_KIB }>")]
-    pub max_upload_kib: u32,
-    #[serde(default = "number::<_, 1000>")]
-    pub max_faults: u64,
-    #[serde(default)]
-    pub unproven: Unproven,
-    #[serde(default)]
-    pub harden: bool,
-    socket_owner: Option<Account>,
-    socket_group: Option<Account>,
-    socket_mode: Option<Mode>,
-    pub ingress: Option<String>,
-    pub egress: Option<String>,
-    #[serde(default, rename = "function", skip_serializing_if = "Vec::is_empty")]
-    pub functions: Vec<Function>,
-}
-
-/// What the tenant's guest is shown.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum DeviceKind {
-    #[default]
-    Weft,
-    VirtioNet,
-}
-
-/// What becomes of a program that cannot be proven.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Unproven {
-    #[default]
-    Refuse,
-    Confine,
-    ConfineWrites,
-}
-
 fn number<T: TryFrom<u32> + Default, const N: u32>() -> T {
     T::try_from(N).unwrap_or_default()
-}
-
-fn addresses<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<IpNet>, D::Error> {
-    let parse = |text: String| {
-        let advice = "an address with its prefix length, such as \"192.0.2.2/24\"";
-        text.parse()
-            .map_err(|_| serde::de::Error::custom(format!("{text:?} is not {advice}")))
-    };
-    Vec::<String>::deserialize(from)?
-        .into_iter()
-        .map(parse)
-        .collect()
-}
-
-fn default_cost() -> u64 {
-    weft_admission::Policy::default().max_cost
 }
 
 impl Config {
@@ -343,61 +246,5 @@ impl Config {
 
     pub fn socket_of(&self, tenant: &Tenant) -> PathBuf {
         self.runtime_dir.join(format!("{}.sock", tenant.name))
-    }
-}
-
-fn default_mac(address: IpAddr) -> [u8; 6] {
-    let [a, b, c, d, e, ..] = weft_admission::digest(address.to_string().as_bytes());
-    [0x02, a, b, c, d, e]
-}
-
-impl Tenant {
-    pub fn kind(&self) -> &'static str {
-        if self.wire.is_some() {
-            "wire"
-        } else {
-            "tenant"
-        }
-    }
-
-    /// True if it can become `other` without its guest being disconnected.
-    pub fn can_become(&self, other: &Self) -> bool {
-        let fixed = |tenant: &Self| Self {
-            extra_addresses: Vec::new(),
-            gateways: Vec::new(),
-            weight: 0,
-            priority: false,
-            max_cpu: None,
-            max_rate: None,
-            max_programs: 0,
-            max_maps: 0,
-            max_timers: 0,
-            max_requests_per_second: 0,
-            max_uploads_per_minute: 0,
-            max_upload_kib: 0,
-            socket_owner: None,
-            socket_group: None,
-            socket_mode: None,
-            ingress: None,
-            egress: None,
-            functions: Vec::new(),
-            ..tenant.clone()
-        };
-        fixed(self) == fixed(other)
-    }
-
-    /// Nothing if `mac` is not one. The default follows from the first address, so that it stays
-    /// the same when the tenant restarts or moves to another host.
-    pub fn mac_address(&self) -> Option<[u8; 6]> {
-        let Some(text) = &self.mac else {
-            return Some(default_mac(self.addresses.first()?.addr()));
-        };
-        let bytes = text.split(':').map(|part| {
-            hex::decode(part)
-                .ok()
-                .filter(|byte| byte.len() == 1)
-                .map(|byte| byte[0])
-        });
-        bytes.collect::<Option<Vec<u8>>>()?.try_into().ok()
     }
 }

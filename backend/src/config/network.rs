@@ -10,7 +10,8 @@ use weft_dataplane::{NetworkId, TunnelSettings};
 
 use super::check::{is_host, within};
 use super::port::LEAST_MTU;
-use super::{Config, DEFAULT_MTU, Tenant, default_mac};
+use super::tenant::default_mac;
+use super::{Config, DEFAULT_MTU, Tenant};
 
 const MAX_NETWORKS: usize = 4096;
 const MAX_PEERS: usize = 1024;

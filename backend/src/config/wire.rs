@@ -1,0 +1,95 @@
+//! The keys of a `[[wire]]`: chains between ports.
+
+use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::tenant::default_cost;
+use super::units::{Percent, Rate};
+use super::{Config, Function, Tenant, Unproven, number, suggest};
+
+/// It repeats some of a tenant's keys, since serde's `flatten` does not go with
+/// `deny_unknown_fields`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Wire {
+    pub name: String,
+    pub ports: Vec<String>,
+    pub forward: Option<String>,
+    pub backward: Option<String>,
+    #[serde(default = "number::<_, 1>")]
+    pub lanes: usize,
+    #[serde(default = "number::<_, 1>")]
+    pub weight: u32,
+    #[serde(default)]
+    pub priority: bool,
+    pub max_cpu: Option<Percent>,
+    pub max_rate: Option<Rate>,
+    #[serde(default = "default_cost")]
+    pub max_cost: u64,
+    #[serde(default)]
+    pub unproven: Unproven,
+    #[serde(default, rename = "function", skip_serializing_if = "Vec::is_empty")]
+    pub functions: Vec<Function>,
+}
+
+impl Wire {
+    /// A wire runs as a tenant that has chains and nothing else.
+    pub fn as_tenant(&self) -> Tenant {
+        let Self {
+            name,
+            ports,
+            forward,
+            backward,
+            lanes,
+            weight,
+            priority,
+            max_cpu,
+            max_rate,
+            max_cost,
+            unproven,
+            functions,
+        } = self.clone();
+        Tenant {
+            name,
+            wire: Some(ports),
+            ingress: forward,
+            egress: backward,
+            lanes,
+            weight,
+            priority,
+            max_cpu,
+            max_rate,
+            max_cost,
+            unproven,
+            functions,
+            ..Tenant::default()
+        }
+    }
+}
+
+pub fn check_wire(config: &Config, wire: &Wire) -> Result<()> {
+    ensure!(
+        (1..=2).contains(&wire.ports.len()),
+        "`ports` must list two, or one that packets return by"
+    );
+    ensure!(
+        wire.ports.len() == 2 && wire.ports[0] != wire.ports[1] || wire.backward.is_none(),
+        "`backward` is for packets from a second port: list one in `ports`, or leave it out"
+    );
+    for name in &wire.ports {
+        let known = config.ports.iter().map(|port| port.name.as_str());
+        ensure!(
+            known.clone().any(|port| port == name),
+            "there is no port {name:?}: {}",
+            suggest(name, known)
+        );
+        let first = config.wires.iter().find(|other| other.ports.contains(name));
+        if let Some(other) = first.filter(|other| other.name != wire.name) {
+            bail!(
+                "port {name:?} already belongs to the wire {}: a port has at most one",
+                other.name
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,16 +1,14 @@
 //! Graphs of functions: on a tenant's two sides, and between ports.
 
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
-
 use weft_abi::function::Verdict;
 use weft_admission::Proof;
 use weft_guest_driver::{Direction, Program, Source};
 use weft_jit::{Instance, Options};
 use weft_runtime::chain::{OUT, straight};
 use weft_testbed::hog::PAYLOAD;
-use weft_testbed::{Backend, Namespace, PATIENCE, Stream, UdpTenant, frames, programs};
+use weft_testbed::{Backend, Stream, UdpTenant, frames, programs};
 
+use crate::legs::Legs;
 use crate::{FUEL, admit, assert_says, compiled};
 
 fn step(flags: &str) -> programs::Object {
@@ -272,25 +270,20 @@ fn a_joint_image_does_what_its_functions_do_one_after_another() {
 
 #[test]
 fn a_wire_carries_linuxs_tcp_between_two_ports_through_its_chains() {
-    let [host, left, right] = [(); 3].map(|()| Namespace::create());
-    let mut config = String::new();
-    for (number, end) in [(1, &left), (2, &right)] {
-        host.connect(&format!("leg{number}"), end, "link0");
-        end.ip(&format!("address add 192.0.2.{number}/24 dev link0"));
-        weft_testbed::Cable::set_segmentation(end, "link0", false);
-        config += &format!(
-            "[[port]]\nname = 'p{number}'\ndpdk = 'net_af_packet{number},iface=leg{number}'\n"
-        );
-    }
-    config += &format!(
+    let legs = Legs::lay();
+    let wire = format!(
         "[[wire]]\nname = 'w'\nports = ['p1', 'p2']\nforward = 'x -> y'\nbackward = 'y'\nfunction = \
          [{{ name = 'x', object = '{}' }}, {{ name = 'y', object = '{}' }}]",
         signer('x', "-DOBEY"),
         signer('y', "")
     );
-    let backend = Backend::start_in(&host, &config);
+    let backend = legs.serve(&wire);
 
-    let (first, second, mut bytes) = (left.udp("192.0.2.1:7"), right.udp("192.0.2.2:7"), [0; 9]);
+    let (first, second, mut bytes) = (
+        legs.left.udp("192.0.2.1:7"),
+        legs.right.udp("192.0.2.2:7"),
+        [0; 9],
+    );
     first.send_to(&ordering('d'), "192.0.2.2:7").unwrap();
     first.send_to(PAYLOAD, "192.0.2.2:7").unwrap();
     second.recv(&mut bytes).unwrap();
@@ -299,17 +292,5 @@ fn a_wire_carries_linuxs_tcp_between_two_ports_through_its_chains() {
     assert_eq!(&bytes, b".Yyx.....");
     assert_eq!(backend.counter("w", "drop_handler"), 1);
 
-    let listener = right.enter(|| TcpListener::bind("192.0.2.2:80")).unwrap();
-    let mut client = left.enter(|| TcpStream::connect("192.0.2.2:80")).unwrap();
-    let sent: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..))
-        .take(2 << 20)
-        .collect();
-    let (mut server, mut received) = (listener.accept().unwrap().0, Vec::new());
-    server.set_read_timeout(Some(PATIENCE)).unwrap();
-    std::thread::scope(|scope| {
-        let sent = &sent;
-        scope.spawn(move || client.write_all(sent).unwrap());
-        server.read_to_end(&mut received).unwrap();
-    });
-    assert!(received == sent);
+    legs.assert_tcp_crosses();
 }

@@ -45,18 +45,21 @@ fn try_to_escape(instance: &mut Instance, order: [u64; 4]) -> (Verdict, u64) {
     (verdict, u64::read(&memory, START).unwrap())
 }
 
+fn both_tiers(program: &weft_admission::Program) -> [weft_jit::Instance; 2] {
+    [Tier::Quick, Tier::Optimised].map(|tier| {
+        let options = Options {
+            tier,
+            ..Options::default()
+        };
+        compiled(program, options)
+    })
+}
+
 #[test]
 fn no_pointer_helper_or_loop_gets_out() {
     let program = admit(&programs::compile("escapes", "").bytes, Proof::Confined).unwrap();
     let victim = std::hint::black_box(vec![SECRET; 64]);
-    for tier in [Tier::Quick, Tier::Optimised] {
-        let mut instance = compiled(
-            &program,
-            Options {
-                tier,
-                ..Options::default()
-            },
-        );
+    for mut instance in both_tiers(&program) {
         let mut attempt = |order| try_to_escape(&mut instance, order);
         for base in 0..8 {
             let (_, pointer) = attempt([0, base, 0, 0]);
@@ -116,14 +119,7 @@ fn the_stack_starts_out_zeroed_every_time() {
                 left[500], *data = DATA(ctx);
         for (int i = 0; i < 500; i++) { data[0] |= left[i]; left[i] = 0xff; } return XDP_PASS; }";
     let program = admit(&programs::compile_text(text, "").bytes, Proof::Confined).unwrap();
-    for tier in [Tier::Quick, Tier::Optimised] {
-        let mut instance = compiled(
-            &program,
-            Options {
-                tier,
-                ..Options::default()
-            },
-        );
+    for mut instance in both_tiers(&program) {
         (0..3).for_each(|_| assert_eq!(instance.run(&[0]).unwrap().packet, [0]));
     }
 }

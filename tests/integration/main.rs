@@ -9,6 +9,7 @@ mod config;
 mod confinement;
 mod fairness;
 mod hostile;
+mod legs;
 mod ports;
 mod protocols;
 mod replacement;

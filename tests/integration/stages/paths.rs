@@ -1,13 +1,12 @@
 //! Where packets go, and who sees them.
 
 use std::collections::HashMap;
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
 
 use weft_testbed::hog::PAYLOAD;
-use weft_testbed::{Cable, Namespace, programs};
+use weft_testbed::programs;
 
 use super::*;
+use crate::legs::Legs;
 
 /// Does what the payload's first byte says.
 fn obey(mut packet: Packet<'_>) {
@@ -169,37 +168,22 @@ fn each_flow_stays_with_one_replica_both_ways_until_that_one_leaves() {
 
 #[test]
 fn a_wire_carries_linuxs_tcp_through_a_stage() {
-    let [host, left, right] = [(); 3].map(|()| Namespace::create());
-    let mut config = String::new();
-    for (number, end) in [(1, &left), (2, &right)] {
-        host.connect(&format!("leg{number}"), end, "link0");
-        end.ip(&format!("address add 192.0.2.{number}/24 dev link0"));
-        Cable::set_segmentation(end, "link0", false);
-        config += &format!(
-            "[[port]]\nname = 'p{number}'\ndpdk = 'net_af_packet{number},iface=leg{number}'\n"
-        );
-    }
-    config += "[[wire]]\nname = 'b'\nports = ['p1', 'p2']\nforward = 'p'\nbackward = 'p'\n\
+    let legs = Legs::lay();
+    let wire = "[[wire]]\nname = 'b'\nports = ['p1', 'p2']\nforward = 'p'\nbackward = 'p'\n\
                [[wire.function]]\nname = 'p'\nstage = 'g'\ntimeout_ms = 600000";
-    let backend = Backend::start_in(&host, &config);
+    let backend = legs.serve(wire);
     let _stage = Running::signer(join(&backend, "g", "p"), b'p');
 
-    let (first, second, mut bytes) = (left.udp("192.0.2.1:7"), right.udp("192.0.2.2:7"), [0; 9]);
+    let (first, second, mut bytes) = (
+        legs.left.udp("192.0.2.1:7"),
+        legs.right.udp("192.0.2.2:7"),
+        [0; 9],
+    );
     first.send_to(PAYLOAD, "192.0.2.2:7").unwrap();
     second.recv(&mut bytes).unwrap();
     second.send_to(&bytes, "192.0.2.1:7").unwrap();
     first.recv(&mut bytes).unwrap();
     assert_eq!(&bytes, b".Pp......");
 
-    let listener = right.enter(|| TcpListener::bind("192.0.2.2:80")).unwrap();
-    let mut client = left.enter(|| TcpStream::connect("192.0.2.2:80")).unwrap();
-    let sent: Vec<u8> = (0..2 << 20).map(|_| fastrand::u8(..)).collect();
-    let (mut server, mut received) = (listener.accept().unwrap().0, Vec::new());
-    server.set_read_timeout(Some(PATIENCE)).unwrap();
-    std::thread::scope(|scope| {
-        let sent = &sent;
-        scope.spawn(move || client.write_all(sent).unwrap());
-        server.read_to_end(&mut received).unwrap();
-    });
-    assert!(received == sent);
+    legs.assert_tcp_crosses();
 }

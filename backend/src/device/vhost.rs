@@ -96,6 +96,13 @@ fn unsupported<T>() -> Result<T> {
     Err(Error::InvalidOperation("the device did not offer it"))
 }
 
+/// Any other kind of file could wake the backend without the tenant paying for it, or keep the
+/// thread that closes it waiting, as a socket with `SO_LINGER` does.
+fn is_eventfd(bell: &File) -> bool {
+    let link = std::fs::read_link(format!("/proc/self/fd/{}", bell.as_raw_fd()));
+    link.map_or(true, |link| link.as_os_str() == "anon_inode:[eventfd]")
+}
+
 impl Connection<'_> {
     fn change_ring(&mut self, index: u32, change: impl FnOnce(&mut Ring)) -> Result<()> {
         let (index, most) = (index as usize, self.offer.rings);
@@ -246,11 +253,6 @@ impl VhostUserBackendReqHandlerMut for Connection<'_> {
     }
 
     fn set_vring_kick(&mut self, index: u8, kick: Option<File>) -> Result<()> {
-        // Anything else could wake the backend without the tenant paying for it.
-        let is_eventfd = |kick: &File| {
-            let link = std::fs::read_link(format!("/proc/self/fd/{}", kick.as_raw_fd()));
-            link.map_or(true, |link| link.as_os_str() == "anon_inode:[eventfd]")
-        };
         let Some(kick) = kick.filter(is_eventfd) else {
             return refuse(format!("the kick of ring {index} is not an eventfd"));
         };
@@ -259,6 +261,9 @@ impl VhostUserBackendReqHandlerMut for Connection<'_> {
     }
 
     fn set_vring_call(&mut self, index: u8, call: Option<File>) -> Result<()> {
+        if !call.as_ref().is_none_or(is_eventfd) {
+            return refuse(format!("the call of ring {index} is not an eventfd"));
+        }
         let call = call.map(|call| Arc::new(OwnedFd::from(call)));
         self.change_ring(index.into(), |ring| ring.place.call = call)
     }

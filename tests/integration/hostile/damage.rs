@@ -1,8 +1,10 @@
 //! Damage that comes without a request: to queues, to memory, and on the socket.
 
-use std::io::Write;
+use std::io::{IoSlice, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use weft_abi::queue;
 use weft_testbed::eventually;
 
@@ -91,6 +93,25 @@ fn nonsense_on_the_socket_ends_only_that_connection() {
             let body: Vec<u8> = (0..size).map(|_| random.u8(..3)).collect();
             let _ = socket
                 .write_all(&[[3, 1, 0, random.u32(..44), 1, size].as_bytes(), &body].concat());
+        }
+    });
+}
+
+#[test]
+fn a_bell_that_is_no_eventfd_is_refused() {
+    const SET_VRING_KICK: u32 = 12;
+    const SET_VRING_CALL: u32 = 13;
+    beside_a_stream(|backend| {
+        for (request, bell) in [(SET_VRING_KICK, "kick"), (SET_VRING_CALL, "call")] {
+            let socket = UnixStream::connect(backend.socket("c")).unwrap();
+            let (impostor, _peer) = UnixStream::pair().unwrap();
+            // The header's request, version and size; then the ring, in 64 bits.
+            let message = [request, 1, 8, 1, 0];
+            let (parts, files) = ([IoSlice::new(message.as_bytes())], [impostor.as_raw_fd()]);
+            let rights = [ControlMessage::ScmRights(&files)];
+            sendmsg::<()>(socket.as_raw_fd(), &parts, &rights, MsgFlags::empty(), None).unwrap();
+            let complaint = format!("c: disconnected: the {bell} of ring 1 is not an eventfd");
+            backend.process.expect(&complaint);
         }
     });
 }

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use weft_testbed::{Backend, Namespace, TcpTenant, Wire, binary, eventually};
+use weft_guest_driver::Source;
+use weft_testbed::{Backend, Namespace, TcpTenant, Wire, binary, eventually, programs};
 
 use crate::traffic::{
     V4, V6, answers_ping, await_ping, ethtool, exchange_tcp, expect_echoes, reconfigure,
@@ -116,6 +117,53 @@ pub fn a_wire_joins_it_to_a_dpdk_port() {
     let (length, sender) = far.recv_from(&mut [0; 2000]).unwrap();
     far.send_to(&[2; 3], sender).unwrap();
     assert_eq!((length, near.recv(&mut [0; 9]).unwrap()), (1472, 3));
+}
+
+/// Moves a datagram of 22 bytes forward by `STEP`. With `BOUNCE`, it then answers it.
+const MOVER: &str = r#"
+#include "xdp.h"
+#define SIZE 64
+SEC("xdp") int move(struct xdp_md *ctx)
+{
+    struct iphdr *ip = ipv4_of(ctx);
+    __u8 frame[SIZE];
+
+    if (!ip || ip->protocol != IPPROTO_UDP)
+        return XDP_PASS;
+    if (bpf_xdp_load_bytes(ctx, 0, frame, SIZE) || bpf_xdp_adjust_head(ctx, -STEP) ||
+        bpf_xdp_store_bytes(ctx, 0, frame, SIZE) || bpf_xdp_adjust_tail(ctx, -STEP))
+        return XDP_DROP;
+    if (!BOUNCE)
+        return XDP_PASS;
+
+    /* The addresses and the ports change places, and the checksum goes. */
+    __u16 none = 0;
+
+    if (bpf_xdp_store_bytes(ctx, 26, frame + 30, 4) || bpf_xdp_store_bytes(ctx, 30, frame + 26, 4) ||
+        bpf_xdp_store_bytes(ctx, 34, frame + 36, 2) || bpf_xdp_store_bytes(ctx, 36, frame + 34, 2) ||
+        bpf_xdp_store_bytes(ctx, 40, &none, 2))
+        return XDP_DROP;
+    return XDP_TX;
+}"#;
+
+pub fn a_frame_at_the_very_start_of_its_buffer_is_sent_and_recycled() {
+    let wire = Wire::lay();
+    let backend = Backend::start_in(&wire.host, &config());
+    // Each chain has 216 bytes of headroom, so it takes two to use up a buffer's 256.
+    let [first, second] = ["-DSTEP=40 -DBOUNCE=0", "-DSTEP=216 -DBOUNCE=1"]
+        .map(|flags| programs::compile_text(MOVER, flags));
+    backend.weft(&format!("program load a {first}"));
+    let mut guest = backend.device("a");
+    guest.load(Source::Object(&second.bytes)).unwrap();
+    await_ping(&wire.linux, V4.1);
+    let (socket, mut answer) = (wire.linux.udp("192.0.2.1:0"), [0; 22]);
+    // More than the pool has buffers.
+    for number in 0..50_000_u32 {
+        let payload = [number as u8; 22];
+        socket.send_to(&payload, "192.0.2.2:7").unwrap();
+        socket.recv(&mut answer).unwrap();
+        assert_eq!(answer, payload);
+    }
 }
 
 pub fn what_keeps_it_from_opening_is_named() {

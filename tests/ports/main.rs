@@ -67,6 +67,7 @@ fn main() {
         af_xdp::an_idle_worker_sleeps_until_a_frame_comes [Xdp],
         af_xdp::an_address_passes_between_linux_and_a_tenant_live [Xdp],
         af_xdp::a_wire_joins_it_to_a_dpdk_port [Xdp],
+        af_xdp::a_frame_at_the_very_start_of_its_buffer_is_sent_and_recycled [Xdp],
         af_xdp::what_keeps_it_from_opening_is_named [Xdp],
         config::each_mistake_in_a_network_is_named [],
         joining::testpmd_over_memif [Testpmd],

@@ -211,15 +211,19 @@ impl Socket {
     #[inline]
     pub fn transmit(&mut self, frames: &mut Vec<Frame>, outbox: &mut Outbox) -> usize {
         let mut sent = 0;
-        for frame in frames.drain(..) {
+        for mut frame in frames.drain(..) {
             if self.in_flight + PIECES > ENTRIES {
                 self.pool.recycle(outbox, frame.into_buffer());
                 continue;
             }
+            if !self.has_fragments && frame.start() + frame.bytes().len() >= PAGE {
+                frame = move_to_front(frame);
+            }
             let (mut length, start) = (frame.bytes().len(), frame.bytes().as_ptr().addr());
             let mut at = start - self.origin.addr().get();
             let buffer = self.lend(frame.into_buffer());
-            // A descriptor stays within a page. Only the last names the buffer, by its offset.
+            // A descriptor stays within a page. Only the last names the buffer, by its offset,
+            // which is never zero where there are pieces: a jumbo buffer leaves out its first byte.
             while self.has_fragments && at % PAGE + length > PAGE {
                 let piece = PAGE - at % PAGE;
                 self.describe(at as u64, piece, libc::XDP_PKT_CONTD);
@@ -259,7 +263,7 @@ impl Socket {
         let count = self.completed.ready();
         for _ in 0..count {
             let address = self.completed.pop();
-            if address >> OFFSET_SHIFT != 0 {
+            if !self.has_fragments || address >> OFFSET_SHIFT != 0 {
                 // SAFETY: the entry was ready, and was the last of its frame.
                 self.pool.recycle(outbox, unsafe { self.reclaim(address) });
             }
@@ -272,6 +276,17 @@ impl Socket {
     pub fn needs_polling(&self) -> bool {
         self.to_send.untaken() > 0 || self.lent == 0
     }
+}
+
+/// For a short frame that a function has left deep in a jumbo buffer. Without copying, Linux may
+/// refuse a descriptor that crosses a page, and then never gives its buffer back.
+#[cold]
+fn move_to_front(frame: Frame) -> Frame {
+    let (start, length) = (frame.start(), frame.bytes().len());
+    let mut moved = Frame::at(frame.into_buffer(), 0, start + length);
+    moved.bytes_mut().copy_within(start.., 0);
+    moved.truncate(length);
+    moved
 }
 
 impl AsFd for Socket {

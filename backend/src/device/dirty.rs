@@ -11,8 +11,8 @@ use memmap2::{MmapOptions, MmapRaw};
 use nix::sys::eventfd::EventFd;
 use vhost::vhost_user::message::VhostUserLog;
 
+use super::backing::Backing;
 use super::bus::Watch;
-use super::memory::is_ram;
 
 const PAGE: u64 = 4096;
 /// Enough for addresses up to 32 TiB.
@@ -26,9 +26,13 @@ pub struct Log {
 impl Log {
     /// `alarm` is signalled on a bus error.
     pub fn map(place: &VhostUserLog, file: &File, alarm: &Arc<EventFd>) -> io::Result<Self> {
-        if place.mmap_size > MAX_BYTES || !is_ram(file) {
+        let is_fit = |backing: Backing| {
+            backing.is_ram && (place.mmap_offset | place.mmap_size).is_multiple_of(backing.unit)
+        };
+        if place.mmap_size > MAX_BYTES || !Backing::of(file).is_some_and(is_fit) {
             return Err(io::Error::other(
-                "the dirty log must be in a memfd or tmpfs, and at most 1 GiB",
+                "the dirty log must be in a memfd or tmpfs, or be whole hugepages, and at most 1 \
+                 GiB",
             ));
         }
         let bits = MmapOptions::new()

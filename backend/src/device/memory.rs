@@ -4,19 +4,19 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
+use log::Level;
 use nix::sys::eventfd::EventFd;
-use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, fstatfs};
 use vhost::vhost_user::message::VhostUserMemoryRegion;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap};
 use weft_abi::control::{MAX_PIECES, Piece};
 use weft_abi::queue::LANE_PAGE;
 use weft_dataplane::{GuestRam, Memory, Part};
 
+use super::backing::Backing;
 use super::bus::{MAX_REGIONS, Watch};
 use super::dirty::Log;
 use crate::config::DeviceKind;
@@ -33,7 +33,7 @@ struct Region {
     pages: Arc<GuestRegionMmap>,
     /// Where the hypervisor has it mapped, which is how it names the rings.
     hypervisor_address: u64,
-    is_ram: bool,
+    backing: Backing,
     alarm: Arc<EventFd>,
 }
 
@@ -53,21 +53,18 @@ pub struct Arena {
     origins: Vec<[u64; 3]>,
 }
 
-/// Any other file could keep the backend waiting for a disk, or for a file system that the tenant
-/// serves.
-pub fn is_ram(file: &File) -> bool {
-    fstatfs(file)
-        .is_ok_and(|facts| [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&facts.filesystem_type()))
-}
-
 impl Region {
     fn map(
         place: &VhostUserMemoryRegion,
-        file: File,
+        (file, backing): (File, Backing),
         alarm: &Arc<EventFd>,
         tenant: &Tenant,
     ) -> io::Result<Self> {
-        let is_ram = is_ram(&file);
+        if !place.memory_size.is_multiple_of(backing.unit) {
+            return Err(io::Error::other(
+                "a memory region is not whole hugepages: round its size up",
+            ));
+        }
         let pages = place.mmap_region(file).map_err(io::Error::other)?;
         let pages = GuestRegionMmap::new(pages, GuestAddress(place.guest_phys_addr))
             .ok_or_else(|| io::Error::other("a memory region ends past the last address"))?;
@@ -84,14 +81,14 @@ impl Region {
             _watch: Watch::new(start.addr(), length, alarm),
             pages: Arc::new(pages),
             hypervisor_address: place.user_addr,
-            is_ram,
+            backing,
             alarm: alarm.clone(),
         })
     }
 }
 
 impl Table {
-    /// `alarm` is signalled on a bus error.
+    /// `alarm` is signalled on a bus error. A region that is not safe to map is left out.
     pub fn map(
         places: &[VhostUserMemoryRegion],
         files: Vec<File>,
@@ -107,12 +104,23 @@ impl Table {
         if sizes.fold(0, u64::saturating_add) > MAX_GUEST_MEMORY {
             return Err(io::Error::other("the guest has more than 2 TiB of memory"));
         }
-        let map = |(place, file)| Region::map(place, file, alarm, tenant).map(Arc::new);
-        let mut regions = places
-            .iter()
-            .zip(files)
-            .map(map)
-            .collect::<io::Result<Vec<_>>>()?;
+        let mut regions = Vec::new();
+        for (place, file) in places.iter().zip(files) {
+            match Backing::of(&file) {
+                Some(backing) => {
+                    regions.push(Arc::new(Region::map(
+                        place,
+                        (file, backing),
+                        alarm,
+                        tenant,
+                    )?));
+                }
+                None => tenant.log.log(Level::Warn, NOT_IN_RAM),
+            }
+        }
+        if regions.is_empty() {
+            return Err(io::Error::other(NOT_IN_RAM));
+        }
         regions.sort_by_key(|region| region.pages.start_addr());
         let pages = regions.iter().map(|region| region.pages.clone()).collect();
         Ok(Self {
@@ -157,7 +165,7 @@ impl Table {
     pub fn ram(&self) -> GuestRam {
         let share = |region: &Arc<Region>| {
             let pages = &region.pages;
-            let start = NonNull::new(pages.as_ptr()).filter(|_| region.is_ram)?;
+            let start = NonNull::new(pages.as_ptr()).filter(|_| region.backing.is_ram)?;
             // SAFETY: the region owns the mapping, and nothing borrows guest memory.
             let memory = unsafe { Memory::new(start, pages.len() as usize, region.clone()) };
             Some((pages.start_addr().0, memory))
@@ -172,19 +180,15 @@ impl Table {
     }
 
     fn locate(&self, piece: &Piece) -> Option<(Part<'_>, [u64; 3])> {
-        let region = &self.region(piece.address)?.pages;
-        let (within, file) = (piece.address - region.start_addr().0, region.file_offset()?);
-        let (offset, facts) = (
-            file.start().checked_add(within)?,
-            file.file().metadata().ok()?,
-        );
+        let Region { pages, backing, .. } = &**self.region(piece.address)?;
+        let (within, file) = (piece.address - pages.start_addr().0, pages.file_offset()?);
+        let (offset, [device, inode]) = (file.start().checked_add(within)?, backing.identity);
         let part = Part {
             file: file.file().as_fd(),
             offset,
             length: piece.length as usize,
         };
-        (piece.length <= region.len() - within)
-            .then_some((part, [facts.dev(), facts.ino(), offset]))
+        (piece.length <= pages.len() - within).then_some((part, [device, inode, offset]))
     }
 
     /// The error says what is wrong with the pieces.
@@ -197,10 +201,12 @@ impl Table {
         }
         let locate = |piece: &Piece| {
             let Piece { address, length } = *piece;
-            if length == 0 || !(address | length).is_multiple_of(PAGE) {
+            let unit = self.region(address).map_or(1, |region| region.backing.unit);
+            let page = unit.max(PAGE);
+            if length == 0 || !address.is_multiple_of(PAGE) || !length.is_multiple_of(page) {
                 return Err(format!(
                     "the arena's piece of {length} bytes at {address:#x} is not whole pages: \
-                     align it to {PAGE}"
+                     align it to {page}"
                 ));
             }
             self.locate(piece).ok_or_else(|| {
@@ -214,7 +220,10 @@ impl Table {
             pieces.iter().map(locate).collect::<Result<_, _>>()?;
         let regions: Option<Vec<_>> = pieces
             .iter()
-            .map(|piece| self.region(piece.address).filter(|region| region.is_ram))
+            .map(|piece| {
+                self.region(piece.address)
+                    .filter(|region| region.backing.is_ram)
+            })
             .collect();
         let alarm = &regions.ok_or(NOT_IN_RAM)?[0].alarm;
         let total = parts

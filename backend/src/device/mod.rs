@@ -4,6 +4,7 @@
 //! tenant's device is brought in line with it: `weft`, whose `rings` carry requests for its
 //! `session`, or an ordinary `net` device. `memory` maps the guest, and `dirty` logs writes to it.
 
+mod backing;
 mod bus;
 mod chains;
 mod dirty;

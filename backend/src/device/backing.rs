@@ -1,0 +1,55 @@
+//! What lies behind a file that a hypervisor has sent.
+//!
+//! It may be on a file system that the tenant serves, and which never answers. So nothing here
+//! asks a file system that is not known to be the kernel's own.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
+
+/// A file that is safe to map.
+pub struct Backing {
+    /// Otherwise it is on a local disk, which no worker may wait for.
+    pub is_ram: bool,
+    /// Its device and inode.
+    pub identity: [u64; 2],
+    /// The size of its pages if they are hugepages, and otherwise 1. Linux rounds a mapping up to
+    /// this, and then refuses to unmap or replace the length that was asked for.
+    pub unit: u64,
+}
+
+impl Backing {
+    /// Nothing for any other file: mapping or unmapping it could wait for the tenant, while every
+    /// thread that maps memory waits behind.
+    pub fn of(file: &File) -> Option<Self> {
+        let facts = cached_facts(file)?;
+        // Only the regular files of tmpfs and hugetlbfs have seals.
+        let is_ram = fcntl(file, FcntlArg::F_GET_SEALS).is_ok();
+        // A file system without a block device has the major number 0.
+        let is_on_disk =
+            facts.stx_dev_major != 0 && u32::from(facts.stx_mode) & libc::S_IFMT == libc::S_IFREG;
+        let system = is_ram.then(|| fstatfs(file)).transpose().ok()?;
+        let huge = system.filter(|system| system.filesystem_type() == HUGETLBFS_MAGIC);
+        let device = libc::makedev(facts.stx_dev_major, facts.stx_dev_minor);
+        (is_ram || is_on_disk).then_some(Self {
+            is_ram,
+            identity: [device, facts.stx_ino],
+            unit: huge.map_or(1, |system| system.block_size() as u64),
+        })
+    }
+}
+
+/// What the kernel already knows of the file.
+fn cached_facts(file: &File) -> Option<libc::statx> {
+    let flags = libc::AT_EMPTY_PATH | libc::AT_STATX_DONT_SYNC;
+    let wanted = libc::STATX_TYPE | libc::STATX_INO;
+    // SAFETY: the struct is plain numbers, and is all that the call writes.
+    unsafe {
+        let mut facts = std::mem::zeroed();
+        let result = libc::statx(file.as_raw_fd(), c"".as_ptr(), flags, wanted, &mut facts);
+        (result == 0).then_some(facts)
+    }
+}

@@ -70,7 +70,9 @@ impl Server {
 
     /// Ends the connection, and has [`Server::listen`] return soon.
     pub fn close(&self) {
-        if let (_, Some(stream)) = std::mem::replace(&mut *lock(&self.connection), (true, None)) {
+        let (is_closed, stream) = &mut *lock(&self.connection);
+        *is_closed = true;
+        if let Some(stream) = stream {
             let _ = stream.shutdown(Shutdown::Both);
         }
         let _ = self.closed.write(1);
@@ -107,7 +109,10 @@ impl Server {
             }),
             DeviceKind::VirtioNet => vhost::converse(stream, tenant, &net::Net::new(tenant)),
         };
-        lock(&self.connection).1 = None;
+        // The last close also closes the files in unread messages, which can wait for as long as
+        // the tenant likes. So it is this thread's, with nothing locked.
+        let copy = lock(&self.connection).1.take();
+        drop(copy);
         match outcome {
             Ok(()) => tenant.log.log(Level::Info, "disconnected"),
             Err(error) => tenant

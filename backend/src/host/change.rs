@@ -126,8 +126,11 @@ impl Host {
 
     fn plan<'p>(&self, config: &'p Config, occasion: Occasion<'_>) -> Result<Vec<Plan<'p>>> {
         let running = self.tenants();
-        let mut free = (0..self.windows.len())
-            .filter(|&index| running.iter().all(|tenant| tenant.index != index));
+        // A guest that has been sent away can be slow to leave its window, so such come last.
+        let (empty, held): (Vec<_>, Vec<_>) = (0..self.windows.len())
+            .filter(|&index| running.iter().all(|tenant| tenant.index != index))
+            .partition(|&index| Arc::strong_count(&self.windows[index]) == 1);
+        let mut free = empty.into_iter().chain(held);
         let mut rigger = Rigger::new(&self.compiler, &self.state);
         let plan = |member: Cow<'p, config::Tenant>| {
             let (name, old) = (

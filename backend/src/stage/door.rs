@@ -4,8 +4,8 @@ use std::io::{IoSlice, Read};
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::{Arc, Mutex, Weak};
-use std::thread;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -23,7 +23,7 @@ use crate::device::Server;
 use crate::host::Tenant;
 use crate::lock;
 
-const MAX_CONNECTIONS: usize = 2 * MAX_SEATS;
+pub const MAX_CONNECTIONS: usize = 2 * MAX_SEATS;
 /// The pause after a connection, which keeps a stage that reconnects for ever from costing much.
 const PAUSE: Duration = Duration::from_millis(1);
 
@@ -39,12 +39,12 @@ pub struct Door {
 struct Room {
     /// Nothing until the door is served, and once it has closed.
     tenant: Option<Arc<Tenant>>,
-    connections: Vec<Weak<UnixStream>>,
+    connections: Vec<Arc<UnixStream>>,
 }
 
 impl Room {
     fn empty(&mut self) {
-        let connections = self.connections.drain(..).filter_map(|it| it.upgrade());
+        let connections = self.connections.drain(..);
         connections.for_each(|connection| _ = connection.shutdown(Shutdown::Both));
     }
 }
@@ -87,31 +87,43 @@ impl Drop for Door {
     }
 }
 
-fn listen(listener: &UnixListener, group: &str, room: &Mutex<Room>) {
+/// A connection's last close also closes the files in its unread messages, which can wait for as
+/// long as the caller likes. So it comes with the room unlocked, and its thread counts until then.
+fn listen(listener: &UnixListener, group: &str, shared: &Arc<Mutex<Room>>) {
+    let mut threads = Vec::<JoinHandle<()>>::new();
     for stream in listener.incoming() {
-        let mut room = lock(room);
+        let stream = stream.map(Arc::new);
+        let mut room = lock(shared);
         let Some(tenant) = room.tenant.clone() else {
             return;
         };
-        room.connections.retain(|other| other.strong_count() > 0);
-        if let (Ok(stream), ..MAX_CONNECTIONS) = (stream, room.connections.len()) {
+        threads.retain(|thread| !thread.is_finished());
+        if let (Ok(stream), ..MAX_CONNECTIONS) = (&stream, threads.len()) {
             let caller = Caller {
                 crew: tenant.crew.clone(),
                 group: group.into(),
-                connection: stream.into(),
+                connection: stream.clone(),
             };
-            room.connections.push(Arc::downgrade(&caller.connection));
-            let thread = thread::Builder::new().name("weft-stage".into());
-            let _ = thread.spawn(move || {
-                if let Err(error) = converse(&tenant, caller) {
-                    let line = format_args!("a stage was turned away: {error:#}");
-                    tenant.crew.log.log(Level::Info, line);
-                }
-            });
+            let (builder, shared) = (thread::Builder::new(), shared.clone());
+            let work = move || attend(&tenant, caller, &shared);
+            if let Ok(thread) = builder.name("weft-stage".into()).spawn(work) {
+                threads.push(thread);
+                room.connections.push(stream.clone());
+            }
         }
         drop(room);
+        drop(stream);
         thread::sleep(PAUSE);
     }
+}
+
+fn attend(tenant: &Tenant, caller: Caller, room: &Mutex<Room>) {
+    let own = caller.connection.clone();
+    if let Err(error) = converse(tenant, caller) {
+        let line = format_args!("a stage was turned away: {error:#}");
+        tenant.crew.log.log(Level::Info, line);
+    }
+    lock(room).connections.retain(|it| !Arc::ptr_eq(it, &own));
 }
 
 fn converse(tenant: &Tenant, caller: Caller) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The backend's sandbox, its limits, and guests that misbehave.
 
+mod files;
 mod limits;
 mod misbehaving;
 mod rogue;

@@ -23,6 +23,10 @@ pub const ENTRIES: u16 = 64;
 pub const RINGS_END: u64 = 6 * PAGE;
 pub const ARENA_AT: u64 = 2 << 20;
 pub const ARENA: u64 = 16 << 20;
+pub const WHOLE_ARENA: Piece = Piece {
+    address: ARENA_AT,
+    length: ARENA,
+};
 /// Within the arena: the first protocol's queues.
 pub const QUEUES_AT: u32 = 4096;
 pub const CAPACITY: u32 = 4096;
@@ -69,7 +73,11 @@ pub fn message(operation: Operation, body: &[u8]) -> Vec<u8> {
 
 impl Rogue {
     pub fn connect(socket: &Path) -> Self {
-        let memory = File::from(memfd_create("rogue", MFdFlags::MFD_CLOEXEC).unwrap());
+        let memory = memfd_create("rogue", MFdFlags::MFD_CLOEXEC).unwrap();
+        Self::connect_with(socket, memory.into())
+    }
+
+    pub fn connect_with(socket: &Path, memory: File) -> Self {
         memory.set_len(ARENA_AT + ARENA).unwrap();
         let socket = UnixStream::connect(socket).unwrap();
         let rogue = Self {
@@ -102,15 +110,18 @@ impl Rogue {
         rogue
     }
 
-    pub fn send_memory(&self) {
-        let region = VhostUserMemoryRegionInfo {
+    pub fn region(&self) -> VhostUserMemoryRegionInfo {
+        VhostUserMemoryRegionInfo {
             guest_phys_addr: 0,
             memory_size: ARENA_AT + ARENA,
             userspace_addr: MAPPED_AT,
             mmap_offset: 0,
             mmap_handle: self.memory.as_raw_fd(),
-        };
-        self.frontend.set_mem_table(&[region]).unwrap();
+        }
+    }
+
+    pub fn send_memory(&self) {
+        self.frontend.set_mem_table(&[self.region()]).unwrap();
     }
 
     pub fn write(&self, at: u64, bytes: &[u8]) {
@@ -165,24 +176,32 @@ impl Rogue {
         self.read::<Header>(REPLY_AT).code
     }
 
+    /// The body of the last reply.
+    pub fn reply_text(&self) -> String {
+        let mut text = vec![0; self.read::<Header>(REPLY_AT).length as usize];
+        let at = REPLY_AT + size_of::<Header>() as u64;
+        self.memory.read_exact_at(&mut text, at).unwrap();
+        String::from_utf8(text).unwrap()
+    }
+
     #[track_caller]
     pub fn request(&mut self, operation: Operation, parts: &[&[u8]]) {
         self.post(&message(operation, &parts.concat()), 1);
         assert_eq!(self.answer(), Status::Ok as u16, "{operation:?}");
     }
 
-    pub fn greet(&mut self) {
+    pub fn say_hello(&mut self) {
         let hello = Hello {
             oldest: DEVICE_VERSION,
             newest: DEVICE_VERSION,
             ..Hello::zeroed()
         };
-        let arena = Piece {
-            address: ARENA_AT,
-            length: ARENA,
-        };
         self.request(Operation::Hello, &[hello.as_bytes()]);
-        self.request(Operation::Arena, &[arena.as_bytes()]);
+    }
+
+    pub fn greet(&mut self) {
+        self.say_hello();
+        self.request(Operation::Arena, &[WHOLE_ARENA.as_bytes()]);
     }
 
     /// Runs a protocol on every port, with a queue each way. `flags` are for its maps.

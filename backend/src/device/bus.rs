@@ -4,6 +4,7 @@
 //! tenant's thread to hang up.
 #![allow(unsafe_code)]
 
+use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -12,8 +13,11 @@ use std::sync::atomic::{AtomicI32, AtomicUsize};
 use nix::sys::eventfd::EventFd;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
-/// The most memory regions that a guest can have.
-pub const MAX_REGIONS: usize = 32;
+use super::budget::TABLE_MAPPINGS;
+use crate::config::MAX_TENANTS;
+
+/// The `start` of an entry that is taken, and has no range yet.
+const TAKEN: usize = usize::MAX;
 
 /// Free while `start` is zero, and in force while `end` is not.
 struct Entry {
@@ -22,47 +26,58 @@ struct Entry {
     alarm: AtomicI32,
 }
 
-/// Enough for the most tenants, each with an arena and three memory tables, logs included: the old,
-/// the new, and that of a request which is being compiled.
-static TABLE: [Entry; 1024 * (3 * (MAX_REGIONS + 1) + 1)] = [const {
-    Entry {
-        start: AtomicUsize::new(0),
-        end: AtomicUsize::new(0),
-        alarm: AtomicI32::new(0),
+impl Entry {
+    const fn free() -> Self {
+        Self {
+            start: AtomicUsize::new(0),
+            end: AtomicUsize::new(0),
+            alarm: AtomicI32::new(0),
+        }
     }
-}; _];
+}
+
+/// Enough for the most tenants, each with its memory tables and an arena. Stages draw on it too.
+static TABLE: [Entry; MAX_TENANTS * (TABLE_MAPPINGS + 1)] = [const { Entry::free() }; _];
 
 /// Bus errors in a range are survived while this lives. Drop it before the range is unmapped.
 pub struct Watch {
-    entry: Option<&'static Entry>,
+    entry: &'static Entry,
     _alarm: Arc<EventFd>,
 }
 
 impl Watch {
-    pub fn new(start: usize, length: usize, alarm: &Arc<EventFd>) -> Self {
-        let entry = TABLE.iter().find(|entry| {
-            entry
-                .start
-                .compare_exchange(0, start, SeqCst, SeqCst)
-                .is_ok()
-        });
-        if let Some(entry) = entry {
-            entry.alarm.store(alarm.as_raw_fd(), SeqCst);
-            entry.end.store(start + length, SeqCst);
-        }
-        Self {
+    /// Comes before the mapping, which must not be made without one.
+    pub fn new(alarm: &Arc<EventFd>) -> io::Result<Self> {
+        Self::in_table(&TABLE, alarm)
+    }
+
+    fn in_table(table: &'static [Entry], alarm: &Arc<EventFd>) -> io::Result<Self> {
+        let take =
+            |entry: &&Entry| (entry.start.compare_exchange(0, TAKEN, SeqCst, SeqCst)).is_ok();
+        let entry = table.iter().find(take).ok_or_else(|| {
+            io::Error::other(
+                "the backend has no room for more regions of guest memory: spread the tenants \
+                 over several backends",
+            )
+        })?;
+        entry.alarm.store(alarm.as_raw_fd(), SeqCst);
+        Ok(Self {
             entry,
             _alarm: alarm.clone(),
-        }
+        })
+    }
+
+    pub fn over(self, start: usize, length: usize) -> Self {
+        self.entry.start.store(start, SeqCst);
+        self.entry.end.store(start + length, SeqCst);
+        self
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        if let Some(entry) = self.entry {
-            entry.end.store(0, SeqCst);
-            entry.start.store(0, SeqCst);
-        }
+        self.entry.end.store(0, SeqCst);
+        self.entry.start.store(0, SeqCst);
     }
 }
 
@@ -108,4 +123,20 @@ pub fn catch_bus_errors() -> nix::Result<()> {
     );
     // SAFETY: the handler only makes calls that are safe in one.
     unsafe { sigaction(Signal::SIGBUS, &action) }.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_table_refuses_a_watch_until_one_is_dropped() {
+        static SMALL: [Entry; 2] = [const { Entry::free() }; _];
+        let alarm = Arc::new(EventFd::new().unwrap());
+        let watch = || Watch::in_table(&SMALL, &alarm);
+        let (unused, _used) = (watch().unwrap(), watch().unwrap().over(4096, 4096));
+        assert!(watch().is_err());
+        drop(unused);
+        assert!(watch().is_ok());
+    }
 }

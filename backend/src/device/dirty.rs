@@ -12,7 +12,9 @@ use nix::sys::eventfd::EventFd;
 use vhost::vhost_user::message::VhostUserLog;
 
 use super::backing::Backing;
+use super::budget::Charge;
 use super::bus::Watch;
+use crate::host::Tenant;
 
 const PAGE: u64 = 4096;
 /// Enough for addresses up to 32 TiB.
@@ -21,11 +23,17 @@ const MAX_BYTES: u64 = 1 << 30;
 pub struct Log {
     _watch: Watch,
     bits: MmapRaw,
+    _charge: Charge,
 }
 
 impl Log {
     /// `alarm` is signalled on a bus error.
-    pub fn map(place: &VhostUserLog, file: &File, alarm: &Arc<EventFd>) -> io::Result<Self> {
+    pub fn map(
+        place: &VhostUserLog,
+        file: &File,
+        alarm: &Arc<EventFd>,
+        tenant: &Tenant,
+    ) -> io::Result<Self> {
         let is_fit = |backing: Backing| {
             backing.is_ram && (place.mmap_offset | place.mmap_size).is_multiple_of(backing.unit)
         };
@@ -35,13 +43,16 @@ impl Log {
                  GiB",
             ));
         }
+        let charge = Charge::for_mapping(tenant, place.mmap_size)?;
+        let watch = Watch::new(alarm)?;
         let bits = MmapOptions::new()
             .offset(place.mmap_offset)
             .len(place.mmap_size as usize)
             .map_raw(file)?;
         Ok(Self {
-            _watch: Watch::new(bits.as_ptr().addr(), bits.len(), alarm),
+            _watch: watch.over(bits.as_ptr().addr(), bits.len()),
             bits,
+            _charge: charge,
         })
     }
 

@@ -17,7 +17,8 @@ use weft_abi::queue::LANE_PAGE;
 use weft_dataplane::{GuestRam, Memory, Part};
 
 use super::backing::Backing;
-use super::bus::{MAX_REGIONS, Watch};
+use super::budget::{Charge, MAX_REGIONS};
+use super::bus::Watch;
 use super::dirty::Log;
 use crate::config::DeviceKind;
 use crate::host::Tenant;
@@ -35,6 +36,7 @@ struct Region {
     hypervisor_address: u64,
     backing: Backing,
     alarm: Arc<EventFd>,
+    _charge: Charge,
 }
 
 /// The hypervisor's memory table. A change makes a new one.
@@ -65,6 +67,8 @@ impl Region {
                 "a memory region is not whole hugepages: round its size up",
             ));
         }
+        let charge = Charge::for_mapping(tenant, place.memory_size)?;
+        let watch = Watch::new(alarm)?;
         let pages = place.mmap_region(file).map_err(io::Error::other)?;
         let pages = GuestRegionMmap::new(pages, GuestAddress(place.guest_phys_addr))
             .ok_or_else(|| io::Error::other("a memory region ends past the last address"))?;
@@ -78,11 +82,12 @@ impl Region {
             }
         }
         Ok(Self {
-            _watch: Watch::new(start.addr(), length, alarm),
+            _watch: watch.over(start.addr(), length),
             pages: Arc::new(pages),
             hypervisor_address: place.user_addr,
             backing,
             alarm: alarm.clone(),
+            _charge: charge,
         })
     }
 }
@@ -239,9 +244,10 @@ impl Table {
                  higher `max_arena_mib`"
             ));
         }
-        let memory = tenant
-            .window
-            .map(&parts, |start, length| Watch::new(start, length, alarm));
+        let charge = Charge::for_arena(tenant, parts.len(), total).map_err(|it| it.to_string())?;
+        let watch = Watch::new(alarm).map_err(|it| it.to_string())?;
+        let companions = |start, length| (watch.over(start, length), charge);
+        let memory = tenant.window.map(&parts, companions);
         let memory = memory.map_err(|error| {
             format!(
                 "the arena cannot be mapped ({error}): if the host backs this guest with \

@@ -2,9 +2,11 @@
 //!
 //! `vhost` takes the hypervisor's messages, and keeps what they say as a `setup`. After each, the
 //! tenant's device is brought in line with it: `weft`, whose `rings` carry requests for its
-//! `session`, or an ordinary `net` device. `memory` maps the guest, and `dirty` logs writes to it.
+//! `session`, or an ordinary `net` device. `memory` maps the guest, as far as each file's
+//! `backing` and the `budget` allow, and `dirty` logs writes to it.
 
 mod backing;
+mod budget;
 mod bus;
 mod chains;
 mod dirty;
@@ -31,6 +33,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use weft_dataplane::Ringer;
 
+pub use self::budget::{Budget, GROUP_MAPPINGS, TENANT_MAPPINGS};
 pub use self::bus::catch_bus_errors;
 pub use self::limits::Allowances;
 pub use self::session::Session;

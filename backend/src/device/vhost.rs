@@ -199,7 +199,7 @@ impl VhostUserBackendReqHandlerMut for Connection<'_> {
         if self.offer.features & LOG_ALL == 0 {
             return unsupported();
         }
-        let log = Log::map(place, &file, &self.bus_error).map(Arc::new);
+        let log = Log::map(place, &file, &self.bus_error, self.tenant).map(Arc::new);
         self.set_table(log.map(|log| self.setup.table.with_log(Some(log))))
     }
 

@@ -9,13 +9,17 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{AccessFlags, Pid, User, access};
 use weft_dataplane::{Keys, Window};
 
-use super::Report;
+use super::{Report, number};
 use crate::config::{Access, Config};
 use crate::operator::{self, Request};
-use crate::{certificate, sockets};
+use crate::{certificate, device, sockets, stage};
 
 /// A tenant's socket, connection, eventfds and memory regions, with room to spare.
 const DESCRIPTORS_EACH: u64 = 32;
+/// Mappings, with room for what is not guest memory: libraries, stacks and images.
+const BACKEND_MAPPINGS: usize = 4096;
+const TENANT_MAPPINGS: usize = device::TENANT_MAPPINGS + 128;
+const GROUP_MAPPINGS: usize = device::GROUP_MAPPINGS + 16 * stage::MAX_CONNECTIONS;
 
 fn check_folder(config: &Config, report: &mut Report) {
     let folder = std::path::absolute(&config.runtime_dir).unwrap_or_default();
@@ -145,10 +149,30 @@ fn check_resources(config: &Config, report: &mut Report) {
     }
 }
 
+/// Ordinary guests take far fewer, so a backend runs with less.
+fn check_mappings(config: &Config, report: &mut Report) {
+    let groups: usize = config.members().map(|member| member.groups().len()).sum();
+    let needed =
+        BACKEND_MAPPINGS + config.tenants.len() * TENANT_MAPPINGS + groups * GROUP_MAPPINGS;
+    match number("/proc/sys/vm/max_map_count") {
+        Some(most) if most < needed as u64 => report.warning(
+            format!(
+                "the backend may have {most} mappings, and its guests could make it need {needed}"
+            ),
+            format!("sysctl vm.max_map_count={needed}"),
+        ),
+        Some(_) => report.fine(format!(
+            "vm.max_map_count has room for the {needed} mappings that the backend could need"
+        )),
+        None => {}
+    }
+}
+
 pub fn check(config: &Config, report: &mut Report) {
     check_folder(config, report);
     check_sockets(config, report);
     check_resources(config, report);
+    check_mappings(config, report);
     let admission = &config.admission;
     for files in [&admission.trusted_keys, &admission.revoked_keys] {
         report.check(certificate::public_keys(files));

@@ -15,6 +15,7 @@ use weft_observe::status as shown;
 
 use super::area::Area;
 use crate::config::{self, Function, OnFailure, suggest};
+use crate::device::Budget;
 use crate::lock;
 use crate::operator::Rig;
 use crate::throttle::Throttle;
@@ -58,6 +59,8 @@ pub struct Caller {
     pub crew: Arc<Crew>,
     pub group: String,
     pub connection: Arc<UnixStream>,
+    /// All of the group's callers share it.
+    pub budget: Arc<Budget>,
 }
 
 /// Dropping it gives up the seat.

@@ -19,7 +19,7 @@ use weft_dataplane::Bells;
 
 use super::crew::{Caller, broken};
 use crate::config::Access;
-use crate::device::Server;
+use crate::device::{Budget, Server};
 use crate::host::Tenant;
 use crate::lock;
 
@@ -90,7 +90,7 @@ impl Drop for Door {
 /// A connection's last close also closes the files in its unread messages, which can wait for as
 /// long as the caller likes. So it comes with the room unlocked, and its thread counts until then.
 fn listen(listener: &UnixListener, group: &str, shared: &Arc<Mutex<Room>>) {
-    let mut threads = Vec::<JoinHandle<()>>::new();
+    let (mut threads, budget) = (Vec::<JoinHandle<()>>::new(), Arc::<Budget>::default());
     for stream in listener.incoming() {
         let stream = stream.map(Arc::new);
         let mut room = lock(shared);
@@ -103,6 +103,7 @@ fn listen(listener: &UnixListener, group: &str, shared: &Arc<Mutex<Room>>) {
                 crew: tenant.crew.clone(),
                 group: group.into(),
                 connection: stream.clone(),
+                budget: budget.clone(),
             };
             let (builder, shared) = (thread::Builder::new(), shared.clone());
             let work = move || attend(&tenant, caller, &shared);

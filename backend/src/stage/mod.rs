@@ -9,4 +9,4 @@ mod crew;
 mod door;
 
 pub use self::crew::{Caller, Crew, Membership};
-pub use self::door::Door;
+pub use self::door::{Door, MAX_CONNECTIONS};

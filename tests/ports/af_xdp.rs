@@ -139,8 +139,10 @@ SEC("xdp") int move(struct xdp_md *ctx)
     /* The addresses and the ports change places, and the checksum goes. */
     __u16 none = 0;
 
-    if (bpf_xdp_store_bytes(ctx, 26, frame + 30, 4) || bpf_xdp_store_bytes(ctx, 30, frame + 26, 4) ||
-        bpf_xdp_store_bytes(ctx, 34, frame + 36, 2) || bpf_xdp_store_bytes(ctx, 36, frame + 34, 2) ||
+    if (bpf_xdp_store_bytes(ctx, 26, frame + 30, 4) ||
+        bpf_xdp_store_bytes(ctx, 30, frame + 26, 4) ||
+        bpf_xdp_store_bytes(ctx, 34, frame + 36, 2) ||
+        bpf_xdp_store_bytes(ctx, 36, frame + 34, 2) ||
         bpf_xdp_store_bytes(ctx, 40, &none, 2))
         return XDP_DROP;
     return XDP_TX;

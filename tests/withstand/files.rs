@@ -16,7 +16,7 @@ use vhost::vhost_user::Frontend;
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo};
 use weft_abi::Plain;
 use weft_abi::control::{Operation, Piece, Status};
-use weft_testbed::{Backend, PATIENCE, UdpTenant, binary, eventually};
+use weft_testbed::{Backend, Namespace, PATIENCE, UdpTenant, binary, eventually};
 
 use crate::assert_says;
 use crate::rogue::*;
@@ -121,7 +121,7 @@ fn a_file_that_is_slow_to_close_holds_up_no_command_and_no_later_tenant() {
     let backend = Backend::pair("", "");
     let mut rogue = Rogue::connect(&backend.socket("a"));
     rogue.greet();
-    let (socket, _peer) = lingering();
+    let (socket, _peer) = Namespace::create().enter(lingering);
     // The backend closes the file once the header is whole, by when its copy is the last.
     let header = [SET_OWNER, 1, 0];
     let (first, rest) = header.as_bytes().split_at(4);

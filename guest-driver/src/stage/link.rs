@@ -8,16 +8,17 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::transport::waiter::{EDGES, Waiter};
 use memmap2::{Advice, MmapRaw};
 use nix::errno::Errno;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::epoll::EpollFlags;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, send};
 use weft_abi::control::{EVENT_RING, Header, Hello, MAX_REPLY, Operation};
 use weft_abi::stage::{Join, Seating};
 use weft_abi::{DEVICE_VERSION, Plain};
 use weft_runtime::Shared;
 
-use crate::transport::{self, Pages};
+use crate::transport::Pages;
 use crate::{Control, Error, Result, Status};
 
 /// How long the backend may take to answer.
@@ -33,7 +34,7 @@ pub struct Connection {
     area: Pages,
     kick: OwnedFd,
     /// Watches the other two.
-    epoll: Epoll,
+    waiter: Waiter,
     _call: OwnedFd,
     _socket: UnixStream,
 }
@@ -80,7 +81,7 @@ impl Link {
         match self {
             Self::Process(_, connection) => connection
                 .as_ref()
-                .is_some_and(|it| transport::wait(&it.epoll, most).all(|event| event != HUNG_UP)),
+                .is_some_and(|it| it.waiter.wait(most).all(|event| event != HUNG_UP)),
             Self::Device(control) => {
                 control.take_notices();
                 if !control.is_forgotten {
@@ -156,16 +157,15 @@ impl Connection {
         };
         let map = MmapRaw::map_raw(&File::from(memory))?;
         let _ = map.advise(Advice::PopulateWrite);
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        let waiter = Waiter::new()?;
         // Each signal is an edge, which saves reading it.
-        let edges = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
-        epoll.add(&call, EpollEvent::new(edges, 0))?;
-        epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLRDHUP, HUNG_UP))?;
+        waiter.watch(&call, EDGES, 0)?;
+        waiter.watch(&socket, EpollFlags::EPOLLRDHUP, HUNG_UP)?;
         let pieces = Vec::new();
         let connection = Self {
             area: Pages { map, pieces },
             kick,
-            epoll,
+            waiter,
             _call: call,
             _socket: socket,
         };

@@ -5,6 +5,7 @@ mod hugepages;
 mod module;
 mod pci;
 pub mod process;
+pub mod waiter;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileTypeExt;
@@ -13,7 +14,6 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use memmap2::MmapRaw;
-use nix::sys::epoll::{Epoll, EpollEvent, EpollTimeout};
 use weft_abi::control::Piece;
 use weft_runtime::Shared;
 
@@ -101,14 +101,6 @@ pub fn find(address: Option<&str>, size: usize) -> Result<(Box<dyn Transport>, P
     };
     let (module, pages) = Module::open(&node, size)?;
     Ok((Box::new(module), pages))
-}
-
-/// Waits in whole milliseconds, and returns the events' data.
-pub fn wait(epoll: &Epoll, most: Duration) -> impl Iterator<Item = u64> + use<> {
-    let mut events = [EpollEvent::empty(); 2];
-    let timeout = EpollTimeout::from(most.as_micros().div_ceil(1000).min(u16::MAX.into()) as u16);
-    let count = epoll.wait(&mut events, timeout).unwrap_or(0);
-    events.into_iter().take(count).map(|event| event.data())
 }
 
 fn borrow(eventfd: &vmm_sys_util::eventfd::EventFd) -> BorrowedFd<'_> {

@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use memmap2::MmapOptions;
 use nix::errno::Errno;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use weft_abi::Plain;
 use weft_abi::control::{EVENT_RING, Header, MAX_REPLY, Notice, Piece};
 use weft_runtime::Shared;
 
-use super::{Channel, Pages, SHARE_ADVICE, Transport, wait};
+use super::waiter::{EDGES, Waiter};
+use super::{Channel, Pages, SHARE_ADVICE, Transport};
 use crate::sharing::Descriptors;
 use crate::{Error, Result, virtqueue};
 
@@ -32,7 +32,7 @@ const HELLOS_AT: usize = 0;
 
 pub struct Module {
     node: Arc<File>,
-    epoll: Epoll,
+    waiter: Waiter,
 }
 
 /// The node of the PCI device in `folder`, if the module drives it.
@@ -74,14 +74,13 @@ impl Module {
             .map_err(|error| explain(error, path, arena))?;
         let map = MmapOptions::new().len(size).map_raw(&node)?;
         let _ = map.advise_range(memmap2::Advice::PopulateWrite, virtqueue::SIZE, arena);
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        let waiter = Waiter::new()?;
         // Each interrupt is an edge, which saves reading it.
-        let edges = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0);
-        epoll.add(&node, edges)?;
+        waiter.watch(&node, EDGES, 0)?;
         // The module keeps the addresses to itself.
         let pieces = vec![Piece::default()];
         let node = Arc::new(node);
-        Ok((Self { node, epoll }, Pages { map, pieces }))
+        Ok((Self { node, waiter }, Pages { map, pieces }))
     }
 }
 
@@ -106,7 +105,7 @@ impl Transport for Module {
     }
 
     fn sleep(&self, _: &Pages, most: Duration) {
-        wait(&self.epoll, most).for_each(drop);
+        self.waiter.wait(most).for_each(drop);
     }
 
     fn advice(&self) -> String {

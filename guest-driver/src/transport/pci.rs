@@ -9,11 +9,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memmap2::MmapRaw;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::epoll::EpollFlags;
 use weft_abi::control::VIRTIO_ID;
 use weft_abi::{Plain, layout};
 
-use super::{Pages, SHARE_ADVICE, Transport, hugepages, wait};
+use super::waiter::Waiter;
+use super::{Pages, SHARE_ADVICE, Transport, hugepages};
 use crate::virtqueue::{self, ENTRIES};
 use crate::{Error, Result};
 
@@ -95,7 +96,7 @@ pub struct Pci {
     notify: Registers,
     notify_at: [usize; 2],
     interrupt_status: Registers,
-    interrupts: Option<(File, Epoll)>,
+    interrupts: Option<(File, Waiter)>,
 }
 
 pub fn find(address: Option<&str>) -> Result<PathBuf> {
@@ -133,7 +134,7 @@ pub fn find(address: Option<&str>) -> Result<PathBuf> {
 }
 
 /// Takes the device from `virtio-pci`, and opens its interrupt if the guest has [`UIO`].
-fn take_over(folder: &Path) -> Option<(File, Epoll)> {
+fn take_over(folder: &Path) -> Option<(File, Waiter)> {
     let address = folder.file_name()?.as_encoded_bytes();
     if !fs::read_link(folder.join("driver")).is_ok_and(|driver| driver.ends_with(UIO)) {
         let _ = fs::write(folder.join("driver/unbind"), address);
@@ -151,14 +152,12 @@ fn take_over(folder: &Path) -> Option<(File, Epoll)> {
         .next()?
         .ok()?
         .file_name();
-    let (file, epoll) = (
+    let (file, waiter) = (
         File::open(Path::new("/dev").join(name)).ok()?,
-        Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).ok()?,
+        Waiter::new().ok()?,
     );
-    epoll
-        .add(&file, EpollEvent::new(EpollFlags::EPOLLIN, 0))
-        .ok()?;
-    Some((file, epoll))
+    waiter.watch(&file, EpollFlags::EPOLLIN, 0).ok()?;
+    Some((file, waiter))
 }
 
 fn capability(space: &[u8], kind: u8) -> Option<Capability> {
@@ -266,10 +265,10 @@ impl Transport for Pci {
     }
 
     fn sleep(&self, _: &Pages, most: Duration) {
-        let Some((file, epoll)) = &self.interrupts else {
+        let Some((file, waiter)) = &self.interrupts else {
             return std::thread::sleep(most.min(NAP));
         };
-        if wait(epoll, most).count() > 0 {
+        if waiter.wait(most).count() > 0 {
             let _ = (&*file).read_exact(&mut [0; 4]);
             // Reading the status lowers the line, and the kernel has masked it until now.
             self.interrupt_status.read::<u8>(0);

@@ -9,14 +9,15 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use memmap2::MmapRaw;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::epoll::EpollFlags;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use vhost::vhost_user::Frontend;
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use weft_abi::control::{EVENT_RING, Piece};
 
-use super::{Pages, Transport, borrow, wait};
+use super::waiter::{EDGES, Waiter};
+use super::{Pages, Transport, borrow};
 use crate::sharing::Descriptors;
 use crate::virtqueue::{self, ENTRIES};
 use crate::{Error, Result};
@@ -30,7 +31,7 @@ pub struct Process {
     memory: File,
     kicks: [EventFd; 2],
     call: EventFd,
-    epoll: Epoll,
+    waiter: Waiter,
     connection: Mutex<Option<Frontend>>,
 }
 
@@ -52,12 +53,8 @@ impl Process {
             },
         ];
         let eventfd = || EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC);
-        let (epoll, call) = (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, eventfd()?);
-        // Each signal is an edge, which saves reading it.
-        epoll.add(
-            borrow(&call),
-            EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0),
-        )?;
+        let (waiter, call) = (Waiter::new()?, eventfd()?);
+        waiter.watch(borrow(&call), EDGES, 0)?;
         let kicks = [eventfd()?, eventfd()?];
         Ok((
             Self {
@@ -65,7 +62,7 @@ impl Process {
                 memory,
                 kicks,
                 call,
-                epoll,
+                waiter,
                 connection: Mutex::new(None),
             },
             Pages { map, pieces },
@@ -75,8 +72,8 @@ impl Process {
     /// Nothing here waits for a reply, so a busy backend cannot make it hang.
     fn connect(&self, pages: &Pages) -> io::Result<Frontend> {
         let socket = UnixStream::connect(&self.path)?;
-        self.epoll
-            .add(&socket, EpollEvent::new(EpollFlags::EPOLLRDHUP, HUNG_UP))?;
+        self.waiter
+            .watch(&socket, EpollFlags::EPOLLRDHUP, HUNG_UP)?;
         let frontend = Frontend::from_stream(socket, 2);
         let start = pages.bytes().start().addr().get() as u64;
         let region = VhostUserMemoryRegionInfo {
@@ -148,16 +145,11 @@ impl Transport for Process {
         if connection.is_none() {
             *connection = self.connect(pages).ok();
         }
-        if wait(
-            &self.epoll,
-            if connection.is_some() {
-                most
-            } else {
-                most.min(RETRY)
-            },
-        )
-        .any(|event| event == HUNG_UP)
-        {
+        let most = match *connection {
+            Some(_) => most,
+            None => most.min(RETRY),
+        };
+        if self.waiter.wait(most).any(|event| event == HUNG_UP) {
             *connection = None;
         }
     }

@@ -12,6 +12,7 @@
 /* A rule's ticket is its number, doubled, plus one if it passes. The lowest ticket wins. */
 #define LAST_TICKET 0xfffe
 #define TICKET_PASSES 1
+#define PLACE_BITS 17
 
 struct leaf {
     /* A node that leads back here, for packets that arrive with cuts to spare. */
@@ -97,19 +98,22 @@ INLINE __u32 child_of(__u32 node, const struct key *key)
     return (node >> 13) + (word >> (node & 63) & ((1u << width) - 1));
 }
 
-INLINE __u64 search_tree(__u32 node, const struct key *key, __u64 best, bool is_ipv6)
+/* The place of the leaf that a tree leads to, which is never zero. */
+INLINE __u64 descend(__u32 node, const struct key *key)
 {
 #pragma unroll
     for (int depth = 0; depth < FIREWALL_DEPTH; depth++) {
         const __u32 *child = paged_element(&trees, child_of(node, key) % WORDS, sizeof(*child));
 
         if (!child)
-            return best;
+            return 0;
         node = *child;
     }
+    return node >> (32 - PLACE_BITS);
+}
 
-    __u32 place = node >> 15;
-
+INLINE __u64 try_row(__u32 place, const struct key *key, __u64 best, bool is_ipv6)
+{
 #pragma nounroll
     for (__u64 count = 0; count < FIREWALL_LEAVES; count++) {
         const struct leaf *leaf = paged_element(&trees, place % (WORDS / 4), sizeof(*leaf));
@@ -118,20 +122,38 @@ INLINE __u64 search_tree(__u32 node, const struct key *key, __u64 best, bool is_
             break;
         best = try_leaf(leaf, key, best, is_ipv6);
         place = leaf->next;
-        if (!rarely(place >> 17 < best / 2))
+        if (!rarely(place >> PLACE_BITS < best / 2))
             break;
     }
     return best;
 }
 
+/* Wide rules tend to come late, so those of the last tree are seldom worth trying. */
+INLINE bool could_win(__u32 place, __u64 best)
+{
+    const struct leaf *leaf = paged_element(&trees, place % (WORDS / 4), sizeof(*leaf));
+
+    return leaf && leaf->tickets[0] < best;
+}
+
 INLINE __u64 search(const __u32 *roots, const struct key *key, __u64 best, bool is_ipv6)
 {
-#pragma nounroll
-    for (__u64 tree = 0; tree < FIREWALL_TREES; tree++) {
-        opaque(tree);
-        if (tree >= FIREWALL_TREES || !roots[tree])
+    __u64 places = 0;
+
+    /* Each step down waits for the last, so all the trees are walked before any rule is tried. */
+#pragma unroll
+    for (int tree = 0; tree < FIREWALL_TREES; tree++) {
+        if (!roots[tree])
             break;
-        best = search_tree(roots[tree], key, best, is_ipv6);
+        places |= descend(roots[tree], key) << PLACE_BITS * tree;
+    }
+#pragma nounroll
+    for (__u64 tree = 0; tree < FIREWALL_TREES && places; tree++) {
+        opaque(tree);
+        if (tree == FIREWALL_TREES - 1 && !rarely(could_win(places, best)))
+            break;
+        best = try_row(places, key, best, is_ipv6);
+        places >>= PLACE_BITS;
     }
     return best;
 }

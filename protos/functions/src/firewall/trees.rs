@@ -14,6 +14,8 @@ const TREES: usize = FIREWALL_TREES as usize;
 const MAX_WORDS: usize = FIREWALL[2].1;
 /// The copies of rules that one try may make, which bounds its time.
 const MAX_COPIES: usize = 1 << 19;
+/// How many times its rules the children of a node may hold, on the first try.
+const GROWTH: usize = 8;
 /// How many of a node's first rules are tried as covers for the later ones.
 const COVERS: usize = 32;
 
@@ -37,8 +39,25 @@ struct Builder {
     copies: usize,
 }
 
+/// True if one cut leaves no more rules in any child than a leaf holds, as with a list of ports.
+fn one_cut_suffices(rules: &[Rule]) -> bool {
+    let cut = (rules.len() > LEAF).then(|| Cut::best(rules.iter(), GROWTH * rules.len()));
+    cut.is_none_or(|cut| {
+        cut.is_some_and(|cut| {
+            let mut counts = vec![0; cut.children()];
+            let pieces = rules.iter().flat_map(|rule| cut.pieces(rule));
+            pieces.for_each(|(child, _)| counts[child] += 1);
+            counts.iter().all(|&count| count <= LEAF)
+        })
+    })
+}
+
 /// The tree for each rule. A prefix is wide if many others start within it.
 fn by_shape(rules: &[Rule], is_ipv6: bool) -> Vec<usize> {
+    // The last is the default, which is in no tree.
+    if one_cut_suffices(&rules[..rules.len() - 1]) {
+        return vec![0; rules.len()];
+    }
     let within = |starts: &[u128], [first, last]: [u128; 2]| {
         starts.partition_point(|&start| start <= last)
             - starts.partition_point(|&start| start < first)
@@ -171,7 +190,7 @@ impl Forest {
         let dealt = rules
             .each_ref()
             .map(|rules| Vec::from_iter((0..rules.len()).map(|at| at % TREES)));
-        let tries = [(&shaped, 8), (&shaped, 3), (&dealt, 4), (&dealt, 2)];
+        let tries = [(&shaped, GROWTH), (&shaped, 3), (&dealt, 4), (&dealt, 2)];
         tries.into_iter().find_map(|(trees, growth)| {
             let mut builder = Builder {
                 // No node may be zero, so nothing starts there.

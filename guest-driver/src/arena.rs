@@ -92,6 +92,7 @@ impl Buffer {
     }
 
     /// The whole arena that the buffer was cut from.
+    #[inline]
     pub fn arena(&self) -> Shared<'_> {
         self.arena.bytes()
     }

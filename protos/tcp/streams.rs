@@ -40,14 +40,19 @@ pub(super) fn ring(
     work: impl FnOnce() -> u32,
 ) -> Result<()> {
     let lane = field!(block, Control.lane).load(Relaxed);
-    let pushed = sender.push(lane, size_of::<Command>(), |entry| {
-        let command = Command {
-            kind: layout::DOORBELL,
-            argument: work(),
-            event: connection.notice(),
-        };
-        entry.write(0, &command);
-    });
+    let pushed = sender.push(
+        lane,
+        size_of::<Command>(),
+        #[inline(always)]
+        |entry| {
+            let command = Command {
+                kind: layout::DOORBELL,
+                argument: work(),
+                event: connection.notice(),
+            };
+            entry.write(0, &command);
+        },
+    );
     pushed.map_err(|_| Error::Busy)
 }
 
@@ -135,16 +140,22 @@ impl<'a> Streams<'a> {
             return Err(Error::WouldBlock);
         }
         let (mut sent, mut is_starved) = (0, false);
-        ring(sender, block, connection, || {
-            let take = |need| self.pool.take(cache, need);
-            let wanted = most.min(room as usize) as u32;
-            (sent, is_starved) = stream.produce(&self.pool, wanted, take, fill);
-            match (sent == room || !stream.has_room(), is_starved) {
-                (true, _) => layout::DO_ROOM_EVENT,
-                (false, true) => layout::DO_LATE_EVENT,
-                (false, false) => 0,
-            }
-        })?;
+        ring(
+            sender,
+            block,
+            connection,
+            #[inline(always)]
+            || {
+                let take = |need| self.pool.take(cache, need);
+                let wanted = most.min(room as usize) as u32;
+                (sent, is_starved) = stream.produce(&self.pool, wanted, take, fill);
+                match (sent == room || !stream.has_room(), is_starved) {
+                    (true, _) => layout::DO_ROOM_EVENT,
+                    (false, true) => layout::DO_LATE_EVENT,
+                    (false, false) => 0,
+                }
+            },
+        )?;
         match sent == 0 && is_starved {
             true => Err(Error::WouldBlock),
             false => Ok(sent as usize),

@@ -26,12 +26,26 @@ enum outcome {
     OVER,
 };
 
+/* How many ranges the peer is to be told of, of which only the newest few fit. */
+static __always_inline __u32 sack_count(const struct tcp_connection *tcp)
+{
+    return tcp->features & TCP_HAS_SACK ? tcp->receiving.ranges.count : 0;
+}
+
+/* The most payload in a packet, beside the options that `write_options` gives it. */
+static __always_inline __u32 payload_size(const struct tcp_connection *tcp)
+{
+    __u32 count = min(sack_count(tcp), SENT_SACK_BLOCKS);
+    __u32 padding = tcp->features & TCP_HAS_TIMESTAMPS ? 0 : TIMESTAMP_BYTES;
+
+    return tcp->mss - (count ? padding + 4 + 8 * count : 0);
+}
+
 /* Fills in the options, and returns the header's length. */
 static __always_inline __u64 write_options(const struct weft_ctx *ctx, struct tcp_connection *tcp,
                                            struct packet *packet)
 {
-    __u64 count = tcp->features & TCP_HAS_SACK ? tcp->receiving.ranges.count : 0;
-    __u64 length = sizeof(packet->header);
+    __u64 count = sack_count(tcp), length = sizeof(packet->header);
 
     packet->timestamp[0] = packet->timestamp[1] = packet->timestamp[2] = NOPS;
     if (tcp->features & TCP_HAS_TIMESTAMPS) {
@@ -126,11 +140,7 @@ static __always_inline long emit(struct tcp_common *all, struct tcp_connection *
 static __always_inline enum outcome transmit(const struct weft_ctx *ctx, struct tcp_common *all,
                                              struct tcp_connection *tcp, int wants_fin)
 {
-    struct packet packet = {0};
-    __u64 header_length = write_options(ctx, tcp, &packet);
-    __u32 usual =
-        sizeof(packet.header) + (tcp->features & TCP_HAS_TIMESTAMPS ? TIMESTAMP_BYTES : 0);
-    __u32 size = tcp->mss + usual - header_length, next = tcp->snd_nxt, todo = tcp->todo;
+    __u32 size = payload_size(tcp), next = tcp->snd_nxt, todo = tcp->todo;
     struct plan plan = {.span = {next, next}};
 
     if (tcp->state == TCP_ESTABLISHED)
@@ -159,6 +169,8 @@ static __always_inline enum outcome transmit(const struct weft_ctx *ctx, struct 
         flags |= ECE;
 
     __u32 shift = tcp->features & TCP_HAS_SCALING ? TCP_WINDOW_SHIFT : 0;
+    struct packet packet = {0};
+    __u64 header_length = write_options(ctx, tcp, &packet);
 
     packet.header.sequence = weft_htonl(data.start);
     packet.header.acknowledgement = weft_htonl(ack);

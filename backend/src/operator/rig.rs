@@ -243,9 +243,9 @@ impl<'r> Rigger<'r> {
             } else {
                 inherit(heritage, function, map, length)?
             };
-            let (memory, file) = match &inherited {
-                Some((old, memory)) => (memory.clone(), old.file.clone()),
-                None if is_passing => (Memory::private(length)?, String::new()),
+            let (memory, file, offset) = match &inherited {
+                Some((old, memory)) => (memory.clone(), old.file.clone(), old.offset),
+                None if is_passing => (Memory::private(length)?, String::new(), 0),
                 None => self.state.new_map(length)?,
             };
             loaded.maps.push(memory.clone());
@@ -273,6 +273,7 @@ impl<'r> Rigger<'r> {
                     shape: [kind, key_size, value_size, max_entries],
                     pinned: map.pinned,
                     file,
+                    offset,
                 };
                 kept.push((stored, memory));
             }

@@ -10,10 +10,13 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
+use weft_abi::map::ALIGN;
 use weft_dataplane::Memory;
 
 use super::rig::Rig;
@@ -24,6 +27,8 @@ const VERSION: u64 = 1;
 pub struct State {
     folder: PathBuf,
     boot: String,
+    /// How many maps have been made.
+    made: AtomicUsize,
 }
 
 /// A map that outlives the backend.
@@ -37,6 +42,9 @@ pub struct StoredMap {
     pub shape: [u32; 4],
     pub pinned: bool,
     pub file: String,
+    /// Where the map starts in its file, which it fills from there.
+    #[serde(default)]
+    pub offset: usize,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -75,6 +83,7 @@ impl State {
         Ok(Self {
             folder,
             boot: boot.trim().into(),
+            made: AtomicUsize::new(0),
         })
     }
 
@@ -148,8 +157,11 @@ impl State {
         format!("cannot write in {}: make room there", self.folder.display())
     }
 
-    /// Zeroed memory, and the name of its file.
-    pub fn new_map(&self, length: usize) -> Result<(Memory, String)> {
+    /// Zeroed memory, the name of its file, and its offset there.
+    pub fn new_map(&self, length: usize) -> Result<(Memory, String, usize)> {
+        // Maps that all began a page would compete for one set of the cache, and the CPU would take
+        // a store to one for a store to the next.
+        let offset = self.made.fetch_add(1, Relaxed) % 64 * ALIGN as usize;
         let name = format!("{:016x}", fastrand::u64(..));
         let make = || {
             let mut options = File::options();
@@ -160,10 +172,11 @@ impl State {
                 .mode(0o600)
                 .open(self.folder.join("maps").join(&name))?;
             // Room that ran out later would be a bus error on a worker.
-            nix::fcntl::posix_fallocate(&file, 0, length as i64)?;
-            Memory::in_file(&file)
+            nix::fcntl::posix_fallocate(&file, 0, (offset + length) as i64)?;
+            let memory = Memory::in_file(&file)?.range(offset, length);
+            memory.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))
         };
-        Ok((make().with_context(|| self.no_room())?, name))
+        Ok((make().with_context(|| self.no_room())?, name, offset))
     }
 
     /// Nothing if the file is gone.
@@ -176,7 +189,11 @@ impl State {
             .write(true)
             .custom_flags(libc::O_NOFOLLOW)
             .open(path);
-        Memory::in_file(&file.ok()?).ok()
+        let whole = Memory::in_file(&file.ok()?).ok()?;
+        let length = whole.bytes().len().checked_sub(map.offset)?;
+        map.offset
+            .is_multiple_of(ALIGN as usize)
+            .then(|| whole.range(map.offset, length))?
     }
 
     /// Removes the files that none of `rigs` uses.

@@ -7,20 +7,19 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use etherparse::PacketBuilder;
-use weft_abi::function::{HEADROOM, Verdict};
+use weft_abi::function::Verdict;
 use weft_admission::Policy;
 use weft_functions::Configured;
-use weft_jit::{Instance, Options};
+use weft_jit::{Instance, Options, Rack};
+use weft_runtime::Shared;
 use weft_runtime::chain::{OUT, straight};
 use weft_runtime::map::Update;
-use weft_runtime::{Packet, Shared};
 use weft_testbed::{Namespace, kernel, programs};
 
 use self::classbench::Rules;
-use crate::measure::{Comparison, cores, interleave, pin};
+use crate::measure::{Comparison, cores, interleave, median, pin};
 
 const BURST: usize = 64;
-const BUFFER: usize = 2240;
 /// Of every frame here.
 const LENGTH: usize = 60;
 const INSIDE: u32 = 2;
@@ -74,19 +73,14 @@ fn chain(functions: &[Configured]) -> Instance {
 
 /// Packets a second. Copying frames in, which is the NIC's work, is not timed.
 fn weft_rate(instance: &mut Instance, frames: &[u8], epoch: Instant) -> f64 {
-    let (mut memory, mut spent, mut count) = (vec![0; BURST * BUFFER], Duration::ZERO, 0);
-    let memory = Shared::from_bytes(&mut memory);
-    let buffers: [_; BURST] =
-        std::array::from_fn(|index| memory.range(index * BUFFER, BUFFER).unwrap_or_default());
+    let (mut rack, mut spent, mut count) = (Rack::new(BURST, false, 0), Duration::ZERO, 0);
     for burst in frames.chunks_exact(BURST * LENGTH).cycle().take(8192) {
-        for (buffer, frame) in buffers.iter().zip(burst.chunks_exact(LENGTH)) {
-            buffer.write_bytes(HEADROOM + 40, frame);
+        for (index, frame) in burst.chunks_exact(LENGTH).enumerate() {
+            rack.put(index, frame);
         }
         let started = Instant::now();
-        let mut packets =
-            buffers.map(|one| Packet::new(one, HEADROOM + 40, LENGTH).expect("it fits"));
         instance.set_clock((started - epoch).as_nanos() as u64);
-        instance.run_burst(&mut packets);
+        instance.run_burst(&mut rack);
         spent += started.elapsed();
         count += BURST;
     }
@@ -135,6 +129,17 @@ pub fn firewall_10k_vs_100() -> Result<Comparison, String> {
         || weft_rate(&mut large.0, &large.1, epoch),
         || weft_rate(&mut small.0, &small.1, epoch),
     ))
+}
+
+/// Nanoseconds a packet, and microseconds a rule to build the trees.
+pub fn firewall_costs(count: usize) -> Result<[f64; 2], String> {
+    pin(&cores()[..1]);
+    let (text, started) = (Rules::generate(1, count, false).text(), Instant::now());
+    configure("firewall", &text)?;
+    let building = 1e6 * started.elapsed().as_secs_f64() / count as f64;
+    let (mut instance, frames) = firewall(count)?;
+    let rates = (0..9).map(|_| weft_rate(&mut instance, &frames, started));
+    Ok([1e9 / median(rates.collect()), building])
 }
 
 /// One function in Linux, behind a feeder of the frames that reach it.

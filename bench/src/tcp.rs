@@ -18,7 +18,6 @@ pub const CONNECTIONS: usize = 64;
 pub const PIECE: usize = 128 << 10;
 pub const RUN: Duration = Duration::from_millis(700);
 const LOSS: f64 = 0.01;
-const PLACEMENTS: [Placement; 2] = [Placement::OneCore, Placement::TwoCores];
 
 /// Two tenants, which the calling thread drives.
 pub struct Pair {
@@ -28,7 +27,7 @@ pub struct Pair {
     pub connections: Vec<(Connection, Connection)>,
     /// The first of the connections that make the next round trips.
     turn: usize,
-    sleeps: bool,
+    placement: Placement,
     bytes: Vec<u8>,
     pub backend: Backend,
 }
@@ -67,7 +66,7 @@ impl Pair {
             server,
             connections,
             turn: 0,
-            sleeps: placement == Placement::OneCore,
+            placement,
             bytes: vec![1; PIECE],
             backend,
         }
@@ -76,10 +75,11 @@ impl Pair {
     /// Sends a message on each of the next 64 connections, echoes them, and reads the echoes.
     pub fn round_trips(&mut self) -> u64 {
         let (client, server, total) = (&mut self.client, &mut self.server, SIZE * CONNECTIONS);
-        let look = |tenant: &mut TcpTenant| {
-            if self.sleeps {
-                tenant.wait()
-            } else {
+        let look = |tenant: &mut TcpTenant| match self.placement {
+            Placement::OneCore => tenant.wait(),
+            Placement::TwoCores => tenant.poll(),
+            Placement::Yielding => {
+                std::thread::yield_now();
                 tenant.poll()
             }
         };
@@ -91,7 +91,7 @@ impl Pair {
         client.tcp.flush();
         let (mut echoed, mut answered) = (0, 0);
         while answered < total {
-            if echoed < total && (echoed == answered || !self.sleeps) {
+            if echoed < total && (echoed == answered || self.placement == Placement::TwoCores) {
                 look(server);
                 for &event in &server.events {
                     if let Event::Connection(far) = event
@@ -128,7 +128,7 @@ impl Pair {
         }
         self.client.poll();
         // One thread cannot sleep on two devices, so it gives the worker its turn.
-        if self.sleeps && !has_sent {
+        if self.placement != Placement::TwoCores && !has_sent {
             std::thread::yield_now();
         }
         self.server.poll();
@@ -144,12 +144,12 @@ fn compare(
     step: fn(&mut Pair) -> u64,
     linux: fn(linux_tcp::Placement) -> f64,
 ) -> Comparison {
-    let mut pairs = PLACEMENTS.map(|placement| Pair::start(placement, connections));
+    let mut pairs = Placement::ALL.map(|placement| Pair::start(placement, connections));
     let mut weft = |placement: Placement| {
         pin(&cores()[..1]);
         per_cpu_second(|| repeat_for(RUN, || step(&mut pairs[placement as usize])))
     };
-    let ours = best("Weft", &PLACEMENTS, |rate| rate, &mut weft);
+    let ours = best("Weft", &Placement::ALL, |rate| rate, &mut weft);
     let theirs = best("Linux", &linux_tcp::PLACEMENTS, |rate| rate, linux);
     interleave(7, || weft(ours), || linux(theirs))
 }
@@ -162,23 +162,16 @@ pub fn round_trips() -> Result<Comparison, String> {
     ))
 }
 
-/// The cost of a round trip with the most connections, against that with the fewest.
-pub fn scale() -> Result<Comparison, String> {
-    let counts = [64, 640, 6400, 64_000];
-    let [fewest, middle @ .., most] = &mut counts.map(|count| {
-        let mut pair = Pair::start(Placement::OneCore, count);
-        // Connections are not used in the order in which they lie in memory.
-        let scatter = |ends: &(Connection, _)| (ends.0.index() as u32).wrapping_mul(0x9e37_79b9);
-        pair.connections.sort_by_key(scatter);
-        pair
-    });
+/// Nanoseconds of CPU for a round trip, on each of so many connections in turn.
+pub fn cost_with(connections: usize) -> f64 {
+    pin(&cores());
+    let mut pair = Pair::start(Placement::OneCore, connections);
+    // Connections are not used in the order in which they lie in memory.
+    let scatter = |ends: &(Connection, _)| (ends.0.index() as u32).wrapping_mul(0x9e37_79b9);
+    pair.connections.sort_by_key(scatter);
     pin(&cores()[..1]);
-    let cost = |pair: &mut Pair| 1e9 / per_cpu_second(|| repeat_for(RUN, || pair.round_trips()));
-    for pair in middle {
-        let middle = median((0..3).map(|_| cost(pair)).collect());
-        println!("  {} connections: {middle:.0} ns", pair.connections.len());
-    }
-    Ok(interleave(3, || cost(most), || cost(fewest)))
+    let cost = |_| 1e9 / per_cpu_second(|| repeat_for(RUN, || pair.round_trips()));
+    median((0..5).map(cost).collect())
 }
 
 pub fn bulk() -> Result<Comparison, String> {
@@ -238,7 +231,7 @@ pub fn loss() -> Result<Comparison, String> {
     if kernel::obstacle().is_none() {
         ports.extend(["af_xdp = 'weft0'", "af_xdp = 'weft0'\noffloads = true"]);
     }
-    let both = |port| PLACEMENTS.map(|placement| (port, placement));
+    let both = |port| [Placement::OneCore, Placement::TwoCores].map(|placement| (port, placement));
     let setups: Vec<Setup> = ports.into_iter().flat_map(both).collect();
     // One backend at a time, since a port is polled even when it is idle.
     let mut running: Option<(Setup, Sender)> = None;

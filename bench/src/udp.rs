@@ -22,14 +22,18 @@ pub enum Placement {
     OneCore,
     /// Both spin.
     TwoCores,
+    /// Both poll on one core, and yield it when they find nothing.
+    Yielding,
 }
 
 impl Placement {
+    pub const ALL: [Self; 3] = [Self::OneCore, Self::TwoCores, Self::Yielding];
+
     pub fn config(self, more: &str) -> String {
-        let (core, spin) = if self == Self::OneCore {
-            (cores()[0], 0)
-        } else {
-            (cores()[1], 1000)
+        let (core, spin) = match self {
+            Self::OneCore => (cores()[0], "0"),
+            Self::TwoCores => (cores()[1], "1000"),
+            Self::Yielding => (cores()[0], "1000\nspin_yields = true"),
         };
         Backend::pair_config(&format!("cores = [{core}]\nspin_us = {spin}\n{more}"), "")
     }
@@ -40,7 +44,7 @@ pub struct Pair {
     pub client: UdpTenant,
     pub server: UdpTenant,
     to: SocketAddr,
-    sleeps: bool,
+    placement: Placement,
     pub backend: Backend,
 }
 
@@ -55,7 +59,7 @@ impl Pair {
             client,
             server,
             to: SocketAddr::from(([10, 0, 0, 2], 2)),
-            sleeps: placement == Placement::OneCore,
+            placement,
             backend,
         }
     }
@@ -77,7 +81,9 @@ impl Pair {
         client.sender.flush();
         let (mut echoed, mut answered, mut payload) = (0, 0, [0; SIZE]);
         while answered < count {
-            if self.sleeps {
+            if self.placement == Placement::Yielding {
+                std::thread::yield_now();
+            } else if self.placement == Placement::OneCore {
                 let waiting = if echoed == answered {
                     &mut *server
                 } else {
@@ -138,17 +144,12 @@ fn linux_throughput(placement: linux_udp::Placement) -> f64 {
 
 pub fn throughput() -> Result<Comparison, String> {
     use linux_udp::Placement::{OneThread, TwoCores, TwoThreadsOneCore};
-    let mut pairs = [Placement::OneCore, Placement::TwoCores].map(Pair::start);
+    let mut pairs = Placement::ALL.map(Pair::start);
     let mut weft = |placement: Placement| {
         pin(&cores()[..1]);
         per_cpu_second(|| repeat_for(RUN, || pairs[placement as usize].round_trips(IN_FLIGHT)))
     };
-    let ours = best(
-        "Weft",
-        &[Placement::OneCore, Placement::TwoCores],
-        |rate| rate,
-        &mut weft,
-    );
+    let ours = best("Weft", &Placement::ALL, |rate| rate, &mut weft);
     let theirs = best(
         "Linux",
         &[OneThread, TwoThreadsOneCore, TwoCores],

@@ -7,10 +7,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use weft_abi::function::HEADROOM;
 use weft_admission::{Policy, Program};
-use weft_jit::{Image, Instance, Options, peers};
-use weft_runtime::{Packet, Shared};
+use weft_jit::{Image, Instance, Options, Rack, peers};
 use weft_testbed::{frames, kernel, programs};
 
 use crate::measure::{Comparison, cores, interleave, pin};
@@ -18,7 +16,6 @@ use crate::measure::{Comparison, cores, interleave, pin};
 /// Enough for Linux's caches to warm up again after it has patched the call to the program.
 const REPEAT: usize = 20_000;
 const BURST: usize = 25;
-const BUFFER: usize = 2240;
 const ROUNDS: usize = 15;
 
 fn objects() -> Vec<(&'static str, Vec<u8>)> {
@@ -68,31 +65,14 @@ fn joint(program: &Program) -> Result<Vec<u8>, weft_jit::Error> {
     weft_jit::compile(program, Options::default())
 }
 
-/// As in Linux, copying the packet in is not timed, and setting up each run is.
+/// As in Linux, copying the packet in is not timed, and each run takes it as the last one left it.
 fn weft_rate(instance: &mut Instance, frames: &[Vec<u8>]) -> f64 {
-    let (mut memory, mut seconds) = (vec![0; BURST * BUFFER], 0.0);
-    let memory = Shared::from_bytes(&mut memory);
-    let buffers: [_; BURST] =
-        std::array::from_fn(|index| memory.range(index * BUFFER, BUFFER).unwrap_or_default());
-    let mut packets = [Packet::default(); BURST];
+    let (mut rack, mut seconds) = (Rack::new(BURST, false, 0), 0.0);
     for frame in frames {
-        let (mut start, mut length) = (HEADROOM + 40, frame.len());
-        buffers
-            .iter()
-            .for_each(|buffer| _ = buffer.write_bytes(start, frame));
+        (0..BURST).for_each(|index| rack.put(index, frame));
         let started = Instant::now();
         for _ in 0..REPEAT / BURST {
-            packets
-                .iter_mut()
-                .zip(buffers)
-                .for_each(|(packet, buffer)| {
-                    *packet = Packet::new(buffer, start, length).expect("it fits")
-                });
-            instance.run_burst(&mut packets);
-            (start, length) = (
-                start.saturating_add_signed(packets[0].moved()),
-                packets[0].bytes().len(),
-            );
+            instance.run_burst(&mut rack);
         }
         seconds += started.elapsed().as_secs_f64();
     }

@@ -9,21 +9,32 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
 
-/// How many completions pile up before they are thrown away.
+/// How many completions pile up before they are thrown away. Each counts against `fs.aio-max-nr`.
 const BACKLOG: usize = 64;
+const SMALL_BACKLOG: usize = 2;
 const SIGNAL_ON_COMPLETION: u32 = 1;
 
 pub struct Ringer {
     context: libc::c_ulong,
     zero: File,
     completions: usize,
+    backlog: usize,
 }
 
 impl Ringer {
+    /// For a device, of which there may be thousands.
     pub fn new() -> io::Result<Self> {
+        Self::with_backlog(SMALL_BACKLOG)
+    }
+
+    pub(crate) fn for_worker() -> io::Result<Self> {
+        Self::with_backlog(BACKLOG)
+    }
+
+    fn with_backlog(backlog: usize) -> io::Result<Self> {
         let (zero, mut context) = (File::open("/dev/zero")?, 0);
         // SAFETY: the kernel only writes the context's number.
-        if unsafe { libc::syscall(libc::SYS_io_setup, BACKLOG, &raw mut context) } != 0 {
+        if unsafe { libc::syscall(libc::SYS_io_setup, backlog, &raw mut context) } != 0 {
             let error = io::Error::last_os_error();
             return Err(io::Error::other(format!(
                 "io_setup failed ({error}): Weft needs CONFIG_AIO, and room under fs.aio-max-nr"
@@ -33,6 +44,7 @@ impl Ringer {
             context,
             zero,
             completions: 0,
+            backlog,
         })
     }
 
@@ -52,7 +64,7 @@ impl Ringer {
             )
         };
         self.completions += usize::from(submitted == 1);
-        if self.completions == BACKLOG {
+        if self.completions == self.backlog {
             let mut events = [[0_u64; 4]; BACKLOG];
             // SAFETY: there is room for as many events as are asked for, and none is waited for.
             unsafe {
@@ -60,7 +72,7 @@ impl Ringer {
                     libc::SYS_io_getevents,
                     self.context,
                     0_usize,
-                    BACKLOG,
+                    self.backlog,
                     &raw mut events,
                     ptr::null::<libc::timespec>(),
                 )

@@ -168,6 +168,18 @@ impl Fabric {
         }
     }
 
+    /// Like [`Fabric::send_to_lane`], for the first `count` of `frames` and a lane of this worker.
+    #[inline(always)]
+    pub fn keep_first(&mut self, lane: usize, frames: &mut Vec<Frame>, count: usize) {
+        let refused = self.inboxes.push_first(lane, Side::Outside, frames, count);
+        frames
+            .drain(..refused)
+            .for_each(|frame| self.recycle(frame));
+        if self.visiting.is_some_and(|sender| sender != lane) {
+            self.inboxes.press(lane);
+        }
+    }
+
     pub fn post(&mut self, worker: usize, parcel: Parcel) -> Result<(), Counter> {
         let (Parcel::Lane(target, ..) | Parcel::Port(target, _)) = parcel;
         let payer = self.visiting.unwrap_or(target as usize);

@@ -174,10 +174,17 @@ impl Inboxes {
         Ok(())
     }
 
-    /// Leaves in `frames` those that found no room, counted. It must have an inbox's capacity.
+    /// Takes the first `most` of `frames`, which must have an inbox's capacity. Those that found no
+    /// room stay there, counted, and their number is returned.
     #[inline(always)]
-    pub fn push_all(&mut self, lane: usize, side: Side, frames: &mut Vec<Frame>) {
-        let count = self.room_after(self.all[lane].len(side)).min(frames.len());
+    pub fn push_first(
+        &mut self,
+        lane: usize,
+        side: Side,
+        frames: &mut Vec<Frame>,
+        most: usize,
+    ) -> usize {
+        let count = self.room_after(self.all[lane].len(side)).min(most);
         let inbox = &mut self.all[lane];
         match &mut inbox.sides[side as usize] {
             waiting if waiting.is_empty() && count == frames.len() => {
@@ -185,9 +192,10 @@ impl Inboxes {
             }
             waiting => waiting.extend(frames.drain(..count)),
         }
-        inbox.over_quota += frames.len() as u64;
+        inbox.over_quota += (most - count) as u64;
         self.held += count;
         self.wake(lane);
+        most - count
     }
 
     /// Adds the oldest frames to `frames`, which must have an inbox's capacity.

@@ -57,11 +57,7 @@ impl Plain {
 impl Pool {
     /// With `is_for_devices`, what a device writes at one time lies within a page.
     pub fn plain(buffers: usize, is_jumbo: bool, is_for_devices: bool) -> io::Result<Self> {
-        let size = if is_jumbo {
-            Buffer::JUMBO_SIZE
-        } else {
-            Buffer::SIZE
-        };
+        let size = Buffer::size_of(is_jumbo);
         let (stride, colours) = match (is_for_devices, is_jumbo) {
             // An odd number of lines spreads them too.
             (false, _) => (size.next_multiple_of(LINE) | LINE, 1),

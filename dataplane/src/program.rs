@@ -222,9 +222,9 @@ impl Attached {
     }
 
     #[inline(always)]
-    pub fn run(&mut self, lane: &mut Lane<'static>, outbox: &mut Outbox, work: Work<'_, '_>) {
+    pub fn run(&mut self, lane: &mut Lane<'static>, outbox: &mut Outbox, work: Work<'_>) {
         let event = match work {
-            Work::Packets(_) | Work::Filter(_) => Event::Receive,
+            Work::Packets(_) => Event::Receive,
             Work::Queue(_) => Event::Queue,
             Work::Timers => Event::Timer,
             Work::Flush => Event::Flush,
@@ -242,7 +242,7 @@ impl Attached {
         &mut self,
         lane: &mut Lane<'static>,
         outbox: &mut Outbox,
-        (event, work): (Event, Work<'_, '_>),
+        (event, work): (Event, Work<'_>),
     ) {
         let taken = |it: &Counters| it.get(Counter::Consumed) + it.get(Counter::TimersFired);
         let given = match &work {
@@ -255,7 +255,7 @@ impl Attached {
     }
 
     #[inline(always)]
-    fn run_untimed(&mut self, lane: &mut Lane<'static>, outbox: &mut Outbox, work: Work<'_, '_>) {
+    fn run_untimed(&mut self, lane: &mut Lane<'static>, outbox: &mut Outbox, work: Work<'_>) {
         let entry_points = self.code.entry_points();
         // SAFETY: the code is alive, and `new` checked the maps against its shapes.
         unsafe { entry_points.run(lane, &mut self.slot, outbox, work) };

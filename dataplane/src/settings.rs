@@ -15,6 +15,8 @@ pub struct Settings {
     pub workers: Vec<Option<usize>>,
     /// How long an idle worker polls before it sleeps.
     pub spin: Duration,
+    /// Meanwhile it lets others have its core.
+    pub spin_yields: bool,
     /// Equal bursts are taken in turn, whatever they cost. It is the benchmarks' peer.
     pub takes_turns: bool,
     pub dpdk_arguments: Vec<String>,

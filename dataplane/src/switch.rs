@@ -37,17 +37,27 @@ pub struct WireEnd {
     pub has_whole_port: bool,
 }
 
-/// An address on a network, or among the tenants that have none.
+/// An address on a network, or among the tenants that have none, as plain words.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Key(Option<NetworkId>, Address);
+struct Key {
+    network: u64,
+    address: Address,
+}
+
+impl Key {
+    #[inline(always)]
+    fn new(network: Option<NetworkId>, address: Address) -> Self {
+        let network = network.map_or(u64::MAX, NetworkId::number);
+        Self { network, address }
+    }
+}
 
 impl Hash for Key {
     #[inline(always)]
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        let [high, low] = self.1.words;
-        let network = self.0.map_or(u64::MAX, NetworkId::number);
+        let [high, low] = self.address.words;
         // Two words cost one multiplication, and the network rarely meets a prefix's bits.
-        hasher.write_u64(high.wrapping_add(network));
+        hasher.write_u64(high.wrapping_add(self.network));
         hasher.write_u64(low);
     }
 }
@@ -57,7 +67,8 @@ pub struct Switch {
     /// In the order of the settings.
     pub members: Vec<Member>,
     pub overlay: Overlay,
-    owners: HashMap<Key, usize>,
+    /// Each address's member, and its network.
+    owners: HashMap<Key, (u32, Option<NetworkId>)>,
     /// By port.
     wires: Vec<Option<WireEnd>>,
 }
@@ -85,8 +96,10 @@ impl Switch {
         for (index, tenant) in settings.tenants.iter().enumerate() {
             let own = tenant.addresses.iter().map(|net| net.addr());
             for address in own.chain(tenant.extra_addresses.iter().copied()) {
-                new.owners
-                    .insert(Key(tenant.network(), address.into()), index);
+                new.owners.insert(
+                    Key::new(tenant.network(), address.into()),
+                    (index as u32, tenant.network()),
+                );
             }
             // A wire with one port gets its frames from the outside.
             let ends = (tenant.wire.iter()).flat_map(|ports| ports.iter().zip(Side::BOTH));
@@ -101,20 +114,22 @@ impl Switch {
         new
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn owner(&self, network: Option<NetworkId>, address: Address) -> Option<&Member> {
         self.members.get(self.owner_index(network, address)?)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn owner_index(&self, network: Option<NetworkId>, address: Address) -> Option<usize> {
-        self.owners.get(&Key(network, address)).copied()
+        Some(self.owners.get(&Key::new(network, address))?.0 as usize)
     }
 
     /// Every address that a tenant has on a network.
     pub fn owners(&self) -> impl Iterator<Item = (NetworkId, Address, &Member)> {
         let all = self.owners.iter();
-        all.filter_map(|(key, &index)| Some((key.0?, key.1, &self.members[index])))
+        all.filter_map(|(key, &(index, network))| {
+            Some((network?, key.address, &self.members[index as usize]))
+        })
     }
 
     #[inline]
@@ -138,13 +153,18 @@ impl Member {
     }
 
     #[inline(always)]
-    pub fn lane_for(&self, frame: &Frame) -> LaneId {
+    pub fn only_lane(&self) -> Option<LaneId> {
         match self.lanes[..] {
-            [only] => only,
-            _ => {
-                let serving = self.serving.load(Relaxed) as u32;
-                self.lanes[frame.flow().map_or(0, |(_, flow)| flow.lane(serving)) as usize]
-            }
+            [only] => Some(only),
+            _ => None,
         }
+    }
+
+    #[inline(always)]
+    pub fn lane_for(&self, frame: &Frame) -> LaneId {
+        self.only_lane().unwrap_or_else(|| {
+            let serving = self.serving.load(Relaxed) as u32;
+            self.lanes[frame.flow().map_or(0, |(_, flow)| flow.lane(serving)) as usize]
+        })
     }
 }

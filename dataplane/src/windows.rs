@@ -125,8 +125,9 @@ impl Window {
         unsafe {
             self.key
                 .map_or(Ok(()), |key| keys::protect(start.as_ptr(), total, key))?;
-            // Faults are taken now, and not on a worker. An old kernel takes them later.
-            let _ = madvise(start.cast(), total, MmapAdvise::MADV_POPULATE_WRITE);
+            // Faults are taken now, and not on a worker. An old kernel takes them later. Reading maps
+            // many pages at each fault, and shared memory is then writable too.
+            let _ = madvise(start.cast(), total, MmapAdvise::MADV_POPULATE_READ);
             Ok(Memory::new(start, total, Arc::new(lease)))
         }
     }

@@ -22,12 +22,12 @@ use crate::switch::Switch;
 const NAP: (u64, u64) = (10_000, 4_000_000);
 /// While the ports have more, a round gathers this many frames for each lane that is keeping up, so
 /// that interleaved tenants still run in bursts.
-const DEPTH: usize = 16;
+const DEPTH: usize = 32;
 /// It also gathers a frame for each so many nanoseconds of the last round, so that one tenant's
 /// excess is dropped from its inbox, and not everyone's by the port.
 /// A faster rate than ordinary lanes are served at would keep them behind for good.
 const FRAME_EVERY: u64 = 512;
-const MOST_GATHERED: usize = 4096;
+const MOST_GATHERED: usize = 8192;
 
 pub struct Worker {
     /// By their numbers; nothing for other workers' lanes.
@@ -40,6 +40,7 @@ pub struct Worker {
     pub ringer: Ringer,
     pub clock: Clock,
     pub spin: u64,
+    pub spin_yields: bool,
     pub stopped: bool,
     /// How long the last round's visits took, if there were any.
     pub busy_for: Option<u64>,
@@ -55,7 +56,10 @@ impl Worker {
             if busy {
                 busy_at = now;
             } else if now.saturating_sub(busy_at) < self.spin {
-                std::hint::spin_loop();
+                match self.spin_yields {
+                    true => std::thread::yield_now(),
+                    false => std::hint::spin_loop(),
+                }
             } else if self.sleep(now.saturating_sub(busy_at)) {
                 busy_at = self.clock.now();
             }

@@ -8,14 +8,14 @@ use std::sync::Arc;
 
 use memmap2::MmapMut;
 use weft_abi::Counters;
-use weft_abi::function::{HEADROOM, Verdict};
+use weft_abi::function::Verdict;
 use weft_abi::handler::MAX_DATA;
 use weft_admission::{Program, Summary};
-use weft_runtime::chain::Hops;
+use weft_runtime::chain::{Hops, Turn};
 use weft_runtime::map::Map;
-use weft_runtime::{Lane, Outbox, Packet, Shared, Slot, Trace, burst};
+use weft_runtime::{Lane, Outbox, Shared, Slot, Trace};
 
-use crate::{Extension, Image, Node, Options, interpret};
+use crate::{Extension, Image, Node, Options, Rack, interpret};
 
 enum Engine {
     Compiled(Arc<Image>),
@@ -154,15 +154,18 @@ impl Instance {
         self.most_spent
     }
 
-    pub fn run_burst(&mut self, packets: &mut [Packet<'_>]) {
+    /// Runs up to 64 frames, and returns the last one's verdict and device.
+    pub fn run_burst(&mut self, rack: &mut Rack) -> (Verdict, u32) {
         let (lane, slots, outbox) = (&mut *self.lane, &mut self.slots[..], &mut *self.outbox);
+        let mut places = [0; 64];
+        let mut turn = Turn::new(rack.frames_mut(), &mut places, 0, None);
         match &self.engine {
             // SAFETY: the image is alive, and the slots were made from its programs' summaries.
             Engine::Compiled(image) => unsafe {
-                image.entry_points().run_chain(lane, slots, outbox, packets)
+                image.entry_points().filter(lane, slots, outbox, &mut turn)
             },
             Engine::Interpreted(program, extensions) => {
-                burst::filter(lane, &mut slots[0], outbox, packets, |run| {
+                turn.take((lane, &mut slots[0], outbox), |run| {
                     let verdict = interpret::run(program, extensions, run);
                     self.most_spent = self.most_spent.max(run.lane.fuel.abs_diff(run.fuel));
                     verdict
@@ -170,23 +173,21 @@ impl Instance {
             }
         }
         slots.iter_mut().for_each(Slot::publish);
+        let verdict = Verdict::from_number(turn.verdict);
+        (verdict.unwrap_or(Verdict::Aborted), turn.device)
     }
 
     /// Nothing if the packet is longer than [`MAX_DATA`].
     pub fn run(&mut self, packet: &[u8]) -> Option<Outcome> {
+        (packet.len() <= MAX_DATA).then_some(())?;
         // No program should ever see this filling.
-        let mut buffer = vec![0xa5; HEADROOM + MAX_DATA + Packet::SLACK];
-        let buffer = Shared::from_bytes(&mut buffer);
-        buffer.write_bytes(HEADROOM, packet)?;
-        let mut packets = [Packet::new(buffer, HEADROOM, packet.len())?];
-        self.run_burst(&mut packets);
-        let [done] = packets;
-        let mut packet = vec![0; done.bytes().len()];
-        done.bytes().read_bytes(0, &mut packet)?;
+        let mut rack = Rack::new(1, true, 0xa5);
+        rack.put(0, packet);
+        let (verdict, device) = self.run_burst(&mut rack);
         Some(Outcome {
-            verdict: done.verdict(),
-            packet,
-            device: done.device,
+            verdict,
+            packet: rack.frames()[0].bytes().to_vec(),
+            device,
         })
     }
 }

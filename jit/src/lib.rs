@@ -12,14 +12,17 @@ mod lift;
 mod optimise;
 #[doc(hidden)]
 pub mod peers;
+mod rack;
 
 use serde::{Deserialize, Serialize};
 use weft_admission::Program;
+use weft_admission::isa::Op;
 use weft_runtime::chain::{Hops, MAX_NODES};
 
 pub use extension::{Extension, Parameter};
 pub use image::Image;
 pub use instance::{Instance, Outcome};
+pub use rack::Rack;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Tier {
@@ -32,7 +35,7 @@ pub enum Tier {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Options {
     pub tier: Tier,
-    /// A function may read the first [`weft_runtime::Packet::SLACK`] bytes from its packet's start
+    /// A function may read the first [`weft_runtime::Buffer::SLACK`] bytes from its packet's start
     /// unchecked, even if the packet is shorter and they are left from someone else's.
     pub trust_reads: bool,
     /// Keeps loads from running ahead of their checks, with LLVM's speculative load hardening.
@@ -53,7 +56,21 @@ impl Error {
 /// Returns an ELF object for this machine's CPU, for [`Image::load`].
 pub fn compile(program: &Program, options: Options) -> Result<Vec<u8>, Error> {
     let text = lift::lift(program, lift::Style::new(options));
-    optimise::machine_code(&[text], program.summary().instructions, options)
+    optimise::machine_code(&[text], weight(program), options)
+}
+
+/// The operations in a program's largest loop, which is what LLVM's time grows fastest with. Each of
+/// a protocol's handlers has a loop of its own.
+fn weight(program: &Program) -> u32 {
+    let (summary, entries) = (program.summary(), program.entries().iter());
+    let has_tail_calls = entries
+        .clone()
+        .flat_map(|entry| &entry.ops)
+        .any(Op::is_tail_call);
+    match entries.map(|entry| entry.ops.len() as u32).max() {
+        Some(largest) if !has_tail_calls => largest.max(summary.instructions / 2),
+        _ => summary.instructions,
+    }
 }
 
 /// One node of a chain.
@@ -69,9 +86,7 @@ pub fn compile_chain(nodes: &[Node<'_>], first: usize, options: Options) -> Resu
     if nodes.len() > MAX_NODES || first >= nodes.len() {
         return Err(Error::new("the chain has too many nodes, or too few"));
     }
-    let sizes = nodes
-        .iter()
-        .filter_map(|node| Some(node.program?.summary().instructions));
+    let sizes = nodes.iter().filter_map(|node| node.program.map(weight));
     let modules = lift::chain::lift(nodes, first, lift::Style::new(options));
     optimise::machine_code(&modules, sizes.max().unwrap_or(0), options)
 }

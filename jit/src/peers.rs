@@ -8,7 +8,7 @@ use crate::{Error, Options, optimise};
 fn compile(program: &Program, style: Style) -> Result<Vec<u8>, Error> {
     optimise::machine_code(
         &[lift::lift(program, style)],
-        program.summary().instructions,
+        crate::weight(program),
         Options::default(),
     )
 }

@@ -242,7 +242,7 @@ impl Sender {
                 ..datagram.envelope
             },
             payload.len(),
-            |room| _ = room.copy_from(0, payload),
+            |room| _ = room.copy_payload(0, payload),
         )
     }
 

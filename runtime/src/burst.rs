@@ -1,11 +1,10 @@
 //! The burst loop: turns packets, queue entries and timers into runs of a program's handlers.
 
 use weft_abi::Counter;
-use weft_abi::function::Verdict;
 use weft_abi::handler::{AGAIN, DONE, DROP, Event};
 
 use crate::queue::Consumer;
-use crate::{Fault, Frame, Lane, Outbox, Packet, Run, Shared, Slot};
+use crate::{Fault, Frame, Lane, Outbox, Run, Shared, Slot};
 
 /// The most flushes that one burst takes.
 const FLUSHES: usize = 64;
@@ -151,34 +150,5 @@ impl<H: Fn(Event, &mut Run<'_, '_>) -> u64> Burst<'_, '_, H> {
             }
         }
         (self.slot.timers).tidy(self.lane.now.saturating_add(SHORT_SLEEP));
-    }
-}
-
-/// Runs `function` on each packet, and notes its verdict there.
-#[inline(always)]
-pub fn filter<'a>(
-    lane: &mut Lane<'a>,
-    slot: &mut Slot<'a>,
-    outbox: &mut Outbox,
-    packets: &mut [Packet<'_>],
-    mut function: impl FnMut(&mut Run<'_, 'a>) -> u64,
-) {
-    let (side, queue) = (lane.side, lane.index);
-    for packet in packets {
-        let (data, window) = packet.open(side, queue);
-        let mut run = Run::new(lane, slot, outbox, data);
-        run.window = window;
-        let verdict = function(&mut run) as u32;
-        let reason = match run.fault {
-            Fault::None => {
-                packet.close(&run.window, verdict);
-                continue;
-            }
-            Fault::Access => Counter::DropFault,
-            Fault::NoFuel => Counter::DropNoFuel,
-        };
-        packet.close(&run.window, Verdict::Aborted as u32);
-        packet.has_faulted = true;
-        lane.counters.add(reason, 1);
     }
 }

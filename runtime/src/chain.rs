@@ -1,8 +1,13 @@
-//! The edges of a chain. Its nodes are numbered so that every edge leads to a higher one.
+//! Takes frames along a chain. Its nodes are numbered so that every edge leads to a higher one.
+#![allow(unsafe_code)]
 
+use core::marker::PhantomData;
+use core::ptr::NonNull;
+
+use weft_abi::Counter;
 use weft_abi::function::Verdict;
 
-use crate::Packet;
+use crate::{Fault, Frame, Lane, Outbox, Run, Slot};
 
 /// The most nodes in a chain.
 pub const MAX_NODES: usize = 32;
@@ -31,21 +36,93 @@ pub const fn straight(next: Next) -> Hops {
     hops
 }
 
-impl Packet<'_> {
-    /// Where the packet goes from a function with these edges. Without edges, where it goes from
-    /// a joint image, which has followed them itself.
+/// One function's turn at a burst, or that of a joint image.
+#[repr(C)]
+pub struct Turn<'t> {
+    frames: NonNull<Frame>,
+    places: NonNull<Next>,
+    count: usize,
+    node: Next,
+    /// Nothing for a joint image, which follows the edges itself.
+    hops: Option<&'t Hops>,
+    /// What was last returned, or zero after a fault; and the device of a redirect.
+    pub verdict: u32,
+    pub device: u32,
+    burst: PhantomData<&'t mut Frame>,
+}
+
+impl<'t> Turn<'t> {
+    /// For the frames whose place is `node`. Each gets its next place.
     #[inline(always)]
-    pub fn next(&self, hops: Option<&Hops>) -> Next {
-        match (self.verdict(), hops) {
-            (Verdict::Pass, _) => hops.map_or(OUT, |hops| hops[0]),
-            (Verdict::Transmit, _) => BOUNCE,
-            (Verdict::Redirect, None) => self.device as Next,
-            (Verdict::Redirect, Some(hops)) => match self.device as usize {
-                hop @ 1..MAX_HOPS => hops[hop],
-                _ => NO_ROUTE,
-            },
-            _ if self.has_faulted => FAULT,
-            _ => DROP,
+    pub fn new(
+        frames: &'t mut [Frame],
+        places: &'t mut [Next],
+        node: Next,
+        hops: Option<&'t Hops>,
+    ) -> Self {
+        Self {
+            count: frames.len().min(places.len()),
+            frames: NonNull::from(frames).cast(),
+            places: NonNull::from(places).cast(),
+            node,
+            hops,
+            verdict: 0,
+            device: 0,
+            burst: PhantomData,
         }
+    }
+
+    /// Runs `function` on each of the frames.
+    #[inline(always)]
+    pub fn take<'a>(
+        &mut self,
+        (lane, slot, outbox): (&mut Lane<'a>, &mut Slot<'a>, &mut Outbox),
+        mut function: impl FnMut(&mut Run<'_, 'a>) -> u64,
+    ) {
+        // SAFETY: `new` borrowed both lists for as long as this value.
+        let (frames, places) = unsafe {
+            (
+                NonNull::slice_from_raw_parts(self.frames, self.count).as_mut(),
+                NonNull::slice_from_raw_parts(self.places, self.count).as_mut(),
+            )
+        };
+        let (side, queue, node, hops) = (lane.side, lane.index, self.node, self.hops);
+        let (passed, mut last) = (hops.map_or(OUT, |hops| hops[0]), (0, 0));
+        for (frame, place) in frames.iter_mut().zip(places) {
+            if *place != node {
+                continue;
+            }
+            // SAFETY: the frame is next used when the run is over.
+            let (data, window) = unsafe { frame.lend(side, queue) };
+            let mut run = Run::new(lane, slot, outbox, data);
+            run.window = window;
+            last = (function(&mut run) as u32, run.window.device);
+            frame.take_back(&run.window, data.len());
+            *place = match (run.fault, Verdict::from_number(last.0)) {
+                (Fault::None, Some(Verdict::Pass)) => passed,
+                (Fault::None, Some(Verdict::Transmit)) => BOUNCE,
+                (Fault::None, Some(Verdict::Redirect)) => redirected(last.1, hops),
+                (Fault::None, _) => DROP,
+                (fault, _) => {
+                    let reason = match fault {
+                        Fault::NoFuel => Counter::DropNoFuel,
+                        _ => Counter::DropFault,
+                    };
+                    lane.counters.add(reason, 1);
+                    last.0 = Verdict::Aborted as u32;
+                    FAULT
+                }
+            };
+        }
+        (self.verdict, self.device) = last;
+    }
+}
+
+#[inline(always)]
+fn redirected(device: u32, hops: Option<&Hops>) -> Next {
+    match (hops, device as usize) {
+        (None, _) => device as Next,
+        (Some(hops), hop @ 1..MAX_HOPS) => hops[hop],
+        _ => NO_ROUTE,
     }
 }

@@ -25,11 +25,15 @@ impl Sum {
     /// Adds bytes that start at an even offset.
     #[inline(always)]
     pub fn with(self, bytes: &[u8]) -> Self {
-        let (words, rest) = bytes.as_chunks::<4>();
-        let words: u64 = words
-            .iter()
-            .map(|word| u64::from(u32::from_le_bytes(*word)))
-            .sum();
+        // Whole words and their upper halves are summed apart, which needs no shuffle in a vector.
+        let (words, rest) = bytes.as_chunks::<8>();
+        let words = words.iter().map(|word| u64::from_le_bytes(*word));
+        let (wrapped, upper) = words.fold((0_u64, 0), |(wrapped, upper), word| {
+            (wrapped.wrapping_add(word), upper + (word >> 32))
+        });
+        let (half, rest) = rest.split_first_chunk().unwrap_or((&[0; 4], rest));
+        let words =
+            wrapped.wrapping_sub(upper << 32) + upper + u64::from(u32::from_le_bytes(*half));
         let rest = match *rest {
             [a] => u32::from(a),
             [a, b] => u32::from_le_bytes([a, b, 0, 0]),

@@ -1,13 +1,12 @@
 //! Packet buffers, and the frames in them. They are host memory, which no guest can write.
 #![allow(unsafe_code)]
 
-use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
 use weft_abi::function;
 use weft_abi::handler::MAX_DATA;
 
-use crate::{Packet, Shared};
+use crate::{Shared, Window};
 
 /// The sole owner of one packet buffer. Dropping it leaks the buffer; give it back to its pool.
 ///
@@ -25,8 +24,19 @@ impl Buffer {
     pub const HEADROOM: usize = 256;
     /// The most bytes in a frame, unless the buffer is a jumbo one.
     pub const FRAME: usize = 2048;
-    pub const SIZE: usize = Self::HEADROOM + Self::FRAME + Packet::SLACK;
-    pub const JUMBO_SIZE: usize = Self::HEADROOM + MAX_DATA + Packet::SLACK;
+    /// No frame grows into this many bytes at the end, so they can always be read.
+    pub const SLACK: usize = 128;
+    pub const SIZE: usize = Self::HEADROOM + Self::FRAME + Self::SLACK;
+    pub const JUMBO_SIZE: usize = Self::HEADROOM + MAX_DATA + Self::SLACK;
+
+    /// The bytes that a pool sets aside for one.
+    pub const fn size_of(is_jumbo: bool) -> usize {
+        if is_jumbo {
+            Self::JUMBO_SIZE
+        } else {
+            Self::SIZE
+        }
+    }
 
     /// # Safety
     /// `start` is even, and points to [`Buffer::SIZE`] initialised bytes that nothing else uses,
@@ -63,7 +73,7 @@ impl Buffer {
     /// The most bytes in a frame.
     #[inline(always)]
     pub fn room(&self) -> usize {
-        self.size() - self.centre() - Packet::SLACK
+        self.size() - self.centre() - Self::SLACK
     }
 }
 
@@ -184,30 +194,59 @@ impl Frame {
         unsafe { self.raw().as_mut() }
     }
 
-    /// The frame as a function may write and resize it.
+    /// The frame's bytes for a function, and the window in which it may resize them.
     ///
     /// # Safety
-    /// The frame is not used or dropped until the last use of the packet.
+    /// The frame's bytes are not used, nor is it dropped, until the last use of both.
     #[inline(always)]
-    pub unsafe fn lend<'p>(&mut self) -> Packet<'p> {
-        // A frame that has lost a tag or a tunnel's headers can stay where it is.
-        let size = self.buffer.size();
-        if !(function::HEADROOM..=Buffer::HEADROOM + 128).contains(&self.start())
-            || self.start() + usize::from(self.len) + Packet::SLACK > size
-        {
-            self.recentre();
+    pub(crate) unsafe fn lend<'p>(&mut self, side: u32, queue: u32) -> (Shared<'p>, Window<'p>) {
+        if !self.is_placed(Buffer::SIZE) {
+            self.place();
         }
-        // SAFETY: the caller's promise.
-        let buffer = unsafe { Shared::from_raw(self.buffer.0, size) };
-        Packet::new(buffer, self.start.into(), self.len.into()).unwrap_or_default()
+        let first = self.start() - function::HEADROOM;
+        let reach = (self.buffer.size() - Buffer::SLACK - first).min(function::HEADROOM + MAX_DATA);
+        // SAFETY: a frame that is placed has the headroom, and the caller promises the rest.
+        let (bytes, buffer) = unsafe {
+            (
+                Shared::from_raw(self.raw().cast(), self.len.into()),
+                Shared::from_raw(self.buffer.0.add(first), reach),
+            )
+        };
+        (bytes, Window::new(buffer, self.len, side, queue))
     }
 
-    /// Follows what a function did to the packet that was lent, and forgets the headers.
+    /// True if the frame has a function's headroom, and slack after it in a buffer of this size.
+    /// One that has lost a tag or a tunnel's headers can stay where it is.
     #[inline(always)]
-    pub fn take_back(&mut self, packet: &Packet<'_>) {
-        let start = self.start().saturating_add_signed(packet.moved());
-        self.start = start.min(self.buffer.size()) as u16;
-        self.len = packet.bytes().len().min(self.buffer.size() - self.start()) as u16;
+    fn is_placed(&self, size: usize) -> bool {
+        (function::HEADROOM..=Buffer::HEADROOM + 128).contains(&self.start())
+            && self.start() + usize::from(self.len) + Buffer::SLACK <= size
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn place(&mut self) {
+        if !self.is_placed(self.buffer.size()) || usize::from(self.len) > MAX_DATA {
+            self.recentre();
+        }
+    }
+
+    /// Follows what a function did to the `len` bytes that were lent. A change forgets the headers.
+    #[inline(always)]
+    pub(crate) fn take_back(&mut self, window: &Window<'_>, len: usize) {
+        if window.is_changed {
+            self.forget_headers();
+        }
+        let (moved, new_len) = window.extent();
+        if (moved, new_len) != (0, len) {
+            let start = self.start().saturating_add_signed(moved);
+            self.start = start.min(self.buffer.size()) as u16;
+            self.len = new_len.min(self.buffer.size() - self.start()) as u16;
+        }
+    }
+
+    #[inline(always)]
+    fn forget_headers(&mut self) {
         (self.transport_at, self.protocol, self.checksum_at) = (0, 0, 0);
         self.flags &= Self::FROM_KERNEL;
     }
@@ -215,7 +254,10 @@ impl Frame {
     /// Moves the frame to where a new one starts, cutting it to [`Buffer::room`].
     #[cold]
     fn recentre(&mut self) {
-        self.truncate(self.buffer.room());
+        if usize::from(self.len) > self.buffer.room() {
+            self.truncate(self.buffer.room());
+            self.forget_headers();
+        }
         // SAFETY: both ranges are within the buffer.
         unsafe {
             self.buffer
@@ -248,7 +290,7 @@ impl Frame {
     /// Adds bytes at the end, if they fit.
     pub fn append(&mut self, bytes: &[u8]) -> Option<()> {
         let old = usize::from(self.len);
-        (self.start() + old + bytes.len() + Packet::SLACK <= self.buffer.size()).then_some(())?;
+        (self.start() + old + bytes.len() + Buffer::SLACK <= self.buffer.size()).then_some(())?;
         self.len += bytes.len() as u16;
         self.bytes_mut()[old..].copy_from_slice(bytes);
         Some(())
@@ -272,92 +314,5 @@ impl Frame {
     pub fn share(&mut self) -> Shared<'_> {
         // SAFETY: the frame stays borrowed.
         unsafe { Shared::from_raw(self.raw().cast(), self.len.into()) }
-    }
-}
-
-/// A worker's empty buffers, and the frames that handlers have built in them.
-#[repr(C)]
-pub struct Outbox {
-    spare_len: usize,
-    sent_len: usize,
-    spare: [MaybeUninit<Buffer>; Self::SPARE],
-    sent: [MaybeUninit<Frame>; Self::SENT],
-}
-
-impl Default for Outbox {
-    fn default() -> Self {
-        Self {
-            spare_len: 0,
-            sent_len: 0,
-            spare: [const { MaybeUninit::uninit() }; Self::SPARE],
-            sent: [const { MaybeUninit::uninit() }; Self::SENT],
-        }
-    }
-}
-
-impl Outbox {
-    /// The most empty buffers held.
-    pub const SPARE: usize = 1024;
-    /// The most frames that one burst sends.
-    pub const SENT: usize = 128;
-
-    #[inline(always)]
-    pub fn spare(&self) -> usize {
-        self.spare_len
-    }
-
-    /// How many more frames can be built and sent.
-    #[inline(always)]
-    pub fn room(&self) -> usize {
-        self.spare_len.min(Self::SENT - self.sent_len)
-    }
-
-    /// True if the next buffer is a jumbo one. A worker's buffers are all alike.
-    #[inline(always)]
-    pub fn is_jumbo(&self) -> bool {
-        let last = self.spare.get(self.spare_len.wrapping_sub(1));
-        // SAFETY: the elements below the length are initialised.
-        last.is_some_and(|buffer| unsafe { buffer.assume_init_ref() }.is_jumbo())
-    }
-
-    /// Takes the buffer that was given last, which is the likeliest to be in the cache.
-    #[inline(always)]
-    pub fn take(&mut self) -> Option<Buffer> {
-        self.spare_len = self.spare_len.checked_sub(1)?;
-        // SAFETY: the elements below the old length are initialised, and this one is read once.
-        Some(unsafe { self.spare.get_unchecked(self.spare_len).assume_init_read() })
-    }
-
-    /// Hands the buffer back if there is no room for it.
-    #[inline(always)]
-    pub fn give(&mut self, buffer: Buffer) -> Result<(), Buffer> {
-        let Some(place) = self.spare.get_mut(self.spare_len) else {
-            return Err(buffer);
-        };
-        place.write(buffer);
-        self.spare_len += 1;
-        Ok(())
-    }
-
-    /// Adds a frame that was built while there was [`Outbox::room`].
-    #[inline(always)]
-    pub fn send(&mut self, frame: Frame) {
-        if let Some(place) = self.sent.get_mut(self.sent_len) {
-            place.write(frame);
-            self.sent_len += 1;
-        }
-    }
-
-    #[inline(always)]
-    pub fn has_sent(&self) -> bool {
-        self.sent_len > 0
-    }
-
-    /// Takes the sent frames, oldest first.
-    #[inline(always)]
-    pub fn drain(&mut self) -> impl Iterator<Item = Frame> {
-        let sent = self.sent.iter().take(core::mem::take(&mut self.sent_len));
-        // SAFETY: the elements below the old length are initialised, and each is read once.
-        sent.map(|frame| unsafe { frame.assume_init_read() })
     }
 }

@@ -311,6 +311,7 @@ helpers! {
     }
 
     fn bpf_xdp_store_bytes(run, [_, offset, from, length, _]) {
+        run.window.is_changed = true;
         // SAFETY: an input with its length.
         packet_range(run, offset, length)?.copy_from(0, unsafe { from.bytes(length.number()) });
         Ok(0)
@@ -341,7 +342,7 @@ helpers! {
         let data = run.data.range(offset.number(), length.number()).ok_or(EFAULT)?;
         let pushed = run.lane.push(queue.number(), header.len() + data.len(), |entry| {
             entry.copy_from(0, header);
-            entry.copy_from(header.len(), data);
+            entry.copy_payload(header.len(), data);
         });
         pushed.map(|()| 0).map_err(|error| match error {
             QueueError::Full => ENOBUFS,
@@ -396,7 +397,7 @@ helpers! {
 
     fn weft_arena_store(run, [offset, data_offset, length, ..]) {
         let from = run.data.range(data_offset.number(), length.number()).ok_or(EFAULT)?;
-        run.lane.arena.copy_from(offset.number(), from).map(|()| 0).ok_or(EFAULT)
+        run.lane.arena.copy_payload(offset.number(), from).map(|()| 0).ok_or(EFAULT)
     }
 }
 

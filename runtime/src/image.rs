@@ -5,10 +5,11 @@ use core::ptr::NonNull;
 
 use weft_abi::handler::Event;
 
-use crate::{Frame, Lane, Outbox, Packet, Slot};
+use crate::chain::Turn;
+use crate::{Frame, Lane, Outbox, Slot};
 
 /// One burst for an image to run.
-pub enum Work<'w, 'p> {
+pub enum Work<'w> {
     Packets(&'w mut [Frame]),
     /// ICMP errors that quote the program's packets.
     Errors(&'w mut [Frame]),
@@ -16,14 +17,12 @@ pub enum Work<'w, 'p> {
     Queue(usize),
     Timers,
     Flush,
-    /// Packets for a function.
-    Filter(&'w mut [Packet<'p>]),
 }
 
 /// The place of a function's loop, after those of the events.
 const FILTER: usize = Event::ALL.len();
 
-/// A burst loop, given the first frame or packet and their number, or a queue's index.
+/// A burst loop, given the first frame and their number, a queue's index, or a function's turn.
 type EntryPoint =
     for<'a> unsafe extern "C" fn(&mut Lane<'a>, &mut Slot<'a>, &mut Outbox, NonNull<u8>, usize);
 
@@ -38,7 +37,19 @@ impl EntryPoints {
     /// Loops that do nothing, and so pass no packet.
     pub const IDLE: Self = {
         extern "C" fn idle(_: &mut Lane, _: &mut Slot, _: &mut Outbox, _: NonNull<u8>, _: usize) {}
-        Self([idle; _])
+        extern "C" fn none<'a>(
+            lane: &mut Lane<'a>,
+            slot: &mut Slot<'a>,
+            outbox: &mut Outbox,
+            turn: NonNull<u8>,
+            _: usize,
+        ) {
+            // SAFETY: `EntryPoints::filter` passes one.
+            unsafe { turn.cast::<Turn<'_>>().as_mut() }.take((lane, slot, outbox), |_| 0);
+        }
+        let mut loops = [idle as EntryPoint; _];
+        loops[FILTER] = none;
+        Self(loops)
     };
 
     /// # Safety
@@ -49,7 +60,7 @@ impl EntryPoints {
         lane: &mut Lane<'a>,
         slot: &mut Slot<'a>,
         outbox: &mut Outbox,
-        work: Work<'_, '_>,
+        work: Work<'_>,
     ) {
         let none = NonNull::dangling();
         let (event, number, frames) = match work {
@@ -66,28 +77,27 @@ impl EntryPoints {
             Work::Queue(index) => (Event::Queue as usize, index, none),
             Work::Timers => (Event::Timer as usize, 0, none),
             Work::Flush => (Event::Flush as usize, 0, none),
-            Work::Filter(packets) => (FILTER, packets.len(), NonNull::from(packets).cast()),
         };
         // SAFETY: the caller's promise; the last two arguments are what this event's loop expects.
         unsafe { self.0[event](lane, slot, outbox, frames, number) };
         slot.publish();
     }
 
-    /// Runs a chain's joint image. The caller publishes the slots.
+    /// Runs a function, or a chain's joint image. The caller publishes the slots.
     ///
     /// # Safety
     /// The image is still loaded, and `slots` has one for each node, with its function's maps.
     #[inline(always)]
-    pub unsafe fn run_chain<'a>(
+    pub unsafe fn filter<'a>(
         &self,
         lane: &mut Lane<'a>,
         slots: &mut [Slot<'a>],
         outbox: &mut Outbox,
-        packets: &mut [Packet<'_>],
+        turn: &mut Turn<'_>,
     ) {
-        let (number, packets) = (packets.len(), NonNull::from(packets).cast());
+        let turn = NonNull::from(turn).cast();
         // SAFETY: the caller's promise. The image finds the other slots after the first.
-        unsafe { self.0[FILTER](lane, &mut *slots.as_mut_ptr(), outbox, packets, number) };
+        unsafe { self.0[FILTER](lane, &mut *slots.as_mut_ptr(), outbox, turn, 0) };
     }
 }
 
@@ -148,12 +158,12 @@ mod exports {
         lane: &mut Lane<'a>,
         slot: &mut Slot<'a>,
         outbox: &mut Outbox,
-        packets: NonNull<u8>,
-        number: usize,
+        turn: NonNull<u8>,
+        _: usize,
     ) {
-        // SAFETY: `EntryPoints::run` passes a slice.
-        let packets = unsafe { NonNull::slice_from_raw_parts(packets.cast(), number).as_mut() };
-        crate::burst::filter(lane, slot, outbox, packets, |run| weft_on_packet(run));
+        // SAFETY: `EntryPoints::filter` passes one.
+        let turn = unsafe { turn.cast::<Turn<'_>>().as_mut() };
+        turn.take((lane, slot, outbox), |run| weft_on_packet(run));
     }
 
     #[unsafe(no_mangle)]

@@ -69,6 +69,7 @@ impl Lane<'_> {
         if wanted.is_unspecified() || wanted == default {
             return (!default.is_unspecified()).then_some(default);
         }
+        core::hint::cold_path();
         (wanted.is_v4() == remote.is_v4() && self.addresses.contains(&wanted)).then_some(wanted)
     }
 

@@ -5,7 +5,7 @@
 //! which `weft-jit` has a test for.
 #![no_std]
 
-pub mod burst;
+mod burst;
 pub mod chain;
 pub mod checksum;
 mod frame;
@@ -14,6 +14,7 @@ pub mod helpers;
 mod image;
 mod lane;
 pub mod map;
+mod outbox;
 pub mod packet;
 pub mod queue;
 mod run;
@@ -23,10 +24,11 @@ mod timers;
 mod trace;
 pub mod wire;
 
-pub use frame::{Buffer, Frame, Outbox};
-pub use function::{Packet, Window};
+pub use frame::{Buffer, Frame};
+pub use function::Window;
 pub use image::{EntryPoints, Work};
 pub use lane::{Lane, Slot};
+pub use outbox::Outbox;
 pub use run::{Fault, Run};
 pub use shared::Shared;
 pub use timers::{TimerCell, Timers};

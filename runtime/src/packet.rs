@@ -66,7 +66,7 @@ pub struct Quote {
 impl Frame {
     /// Checks the headers of a frame from outside, notes where they are, and cuts off padding.
     /// A frame that is not IP passes, with neither version's flag.
-    #[inline]
+    #[inline(always)]
     pub fn parse(&mut self) -> Option<()> {
         let bytes = self.bytes();
         let (flags, protocol, header, length) = match Ethernet::read(bytes, 0)?.ethertype {
@@ -256,15 +256,23 @@ impl Frame {
     /// The sum that the transport checksum starts from. ICMP for IPv4 has no pseudo-header.
     #[inline(always)]
     pub fn pseudo_header(&self) -> Sum {
-        match self.ip() {
-            Some(ip) if ip.protocol != wire::PROTOCOL_ICMP => Sum::pseudo_header(
-                ip.source,
-                ip.destination,
-                ip.protocol,
-                self.transport().len(),
-            ),
-            _ => Sum::default(),
-        }
+        let (bytes, length) = (self.bytes(), self.transport().len());
+        let rest = Sum::pseudo_header(
+            Address::default(),
+            Address::default(),
+            self.protocol,
+            length,
+        );
+        let sum = if self.protocol == wire::PROTOCOL_ICMP {
+            None
+        } else if self.is(Self::IPV4) {
+            <[u8; 8]>::read(bytes, NETWORK_AT + offset_of!(Ipv4, source)).map(|it| rest.with(&it))
+        } else if self.is(Self::IPV6) {
+            <[u8; 32]>::read(bytes, NETWORK_AT + offset_of!(Ipv6, source)).map(|it| rest.with(&it))
+        } else {
+            None
+        };
+        sum.unwrap_or_default()
     }
 
     /// Where TCP or UDP keeps its checksum, if the frame holds a whole header of either.

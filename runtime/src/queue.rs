@@ -12,6 +12,9 @@ use weft_abi::queue::{self, ALIGN, READY, RECORD_HEADER, RECORDS_AT, record_size
 
 use crate::Shared;
 
+/// How far past its tail a producer fetches.
+const WRITE_AHEAD: usize = 1024;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QueueError {
     Full,
@@ -144,6 +147,7 @@ impl<'a> Producer<'a> {
             return Err(QueueError::TooBig);
         }
         if !self.fits(length) {
+            core::hint::cold_path();
             self.head = self.ring.head()?;
             if !self.fits(length) {
                 return Err(QueueError::Full);
@@ -176,6 +180,7 @@ impl<'a> Producer<'a> {
         ) else {
             return Err(QueueError::Closed);
         };
+        memory.prefetch_to_write(record + WRITE_AHEAD);
         next_word.store(0, Relaxed);
         fill(entry);
         word.store(READY | length as u32, Release);

@@ -1,5 +1,7 @@
 //! `weft_send`: cuts a payload into packets, each behind a copy of the tenant's header.
 
+use core::hint::cold_path;
+
 use weft_abi::handler::errno::{EFAULT, EINVAL, EMSGSIZE, ENOBUFS, EPERM};
 use weft_abi::handler::{
     MAX_HEADER, SEND_CHECKSUM, SEND_FROM_DATA, SEND_LENGTH, SEND_SEQUENCE, Send,
@@ -19,10 +21,12 @@ const KNOWN_FLAGS: u8 = SEND_CHECKSUM | SEND_LENGTH | SEND_SEQUENCE | SEND_FROM_
 #[inline(always)]
 pub fn send(run: &mut Run<'_, '_>, send: &Send, header: Shared<'_>) -> Result<u64, Errno> {
     if !fields_fit(send, header.len()) {
+        cold_path();
         return Err(EINVAL);
     }
     let source = run.lane.source_for(send.local, send.remote);
     let Some(source) = source.filter(|_| !is_provider_protocol(send.protocol)) else {
+        cold_path();
         run.lane.counters.add(Counter::DropForbidden, 1);
         return Err(EPERM);
     };
@@ -60,10 +64,12 @@ pub fn send(run: &mut Run<'_, '_>, send: &Send, header: Shared<'_>) -> Result<u6
     if headers + segment > run.lane.mtu as usize
         || needs_jumbo && run.outbox.spare() > 0 && !run.outbox.is_jumbo()
     {
+        cold_path();
         run.lane.counters.add(Counter::DropTooBig, 1);
         return Err(EMSGSIZE);
     }
     if count > run.outbox.room() {
+        cold_path();
         return Err(ENOBUFS);
     }
     for index in 0..count {
@@ -73,7 +79,7 @@ pub fn send(run: &mut Run<'_, '_>, send: &Send, header: Shared<'_>) -> Result<u6
         let mut frame = Frame::new(buffer, NETWORK_AT + headers + length);
         frame.set_ip(&ip);
         if let Some(transport) = frame.share().skip(NETWORK_AT + ip.size()) {
-            copy_header(transport, header);
+            transport.copy_payload(0, header);
             gather(
                 transport.skip(header.len()).unwrap_or_default(),
                 payload,
@@ -101,23 +107,12 @@ fn fields_fit(send: &Send, header: usize) -> bool {
         && (send.last_mask == 0 || usize::from(send.last_at) < header)
 }
 
-/// The usual sizes get moves in line, since a call would cost more than the copy.
-#[inline(always)]
-fn copy_header(transport: Shared<'_>, header: Shared<'_>) -> Option<()> {
-    if !(16..=32).contains(&header.len()) {
-        return transport.copy_from(0, header);
-    }
-    let second = header.len() - 16;
-    transport.copy_from(0, header.range(0, 16)?);
-    transport.copy_from(second, header.range(second, 16)?)
-}
-
 /// Fills `target` from the two ranges, taken as one, starting `offset` bytes in.
 #[inline(always)]
 fn gather(target: Shared<'_>, [first, second]: [Shared<'_>; 2], offset: usize) -> Option<()> {
     let from_first = first.len().saturating_sub(offset).min(target.len());
     if from_first > 0 {
-        target.copy_from(0, first.range(offset, from_first)?)?;
+        target.copy_payload(0, first.range(offset, from_first)?)?;
     }
     if !second.is_empty() {
         let rest = second.range(

@@ -3,6 +3,7 @@
 
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;
+use core::ops::Range;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -74,6 +75,7 @@ impl<'a> Shared<'a> {
     #[inline(always)]
     pub fn range(self, offset: usize, len: usize) -> Option<Self> {
         if offset.checked_add(len)? > self.len {
+            core::hint::cold_path();
             return None;
         }
         // SAFETY: the new range lies inside this one.
@@ -105,22 +107,16 @@ impl<'a> Shared<'a> {
     /// Takes a private copy. The compiler may not go back to the original for any part of it.
     #[inline(always)]
     pub fn read<T: Plain>(self, offset: usize) -> Option<T> {
-        #[repr(C, packed)]
-        struct Unaligned<T>(T);
-
         let source = self.range(offset, size_of::<T>())?.start;
         let mut copy = MaybeUninit::<T>::uninit();
         let target = copy.as_mut_ptr().cast::<u8>();
-        let whole_words = size_of::<T>() & !7;
+        let size = size_of::<T>();
         // SAFETY: both ranges hold a `T`, for which any bytes will do.
         unsafe {
-            for at in (0..whole_words).step_by(8) {
-                let word = source.add(at).cast::<Unaligned<u64>>().read_volatile();
-                target.add(at).cast::<u64>().write_unaligned(word.0);
-            }
-            for at in whole_words..size_of::<T>() {
-                target.add(at).write(source.add(at).read_volatile());
-            }
+            copy_once::<u64>(source, target, 0..size & !7);
+            copy_once::<u32>(source, target, size & !7..size & !3);
+            copy_once::<u16>(source, target, size & !3..size & !1);
+            copy_once::<u8>(source, target, size & !1..size);
             Some(copy.assume_init())
         }
     }
@@ -164,6 +160,22 @@ impl<'a> Shared<'a> {
         Some(())
     }
 
+    /// Like [`Shared::copy_from`], for a length that is not a constant. Short ones are moved in
+    /// line, since a call would cost more than the copy.
+    #[inline(always)]
+    pub fn copy_payload(self, offset: usize, source: Shared<'_>) -> Option<()> {
+        let (target, len) = (self.range(offset, source.len)?.start, source.len);
+        // SAFETY: both ranges are valid for `len` bytes, which is at least the size of an end.
+        unsafe {
+            match len {
+                33..=64 => copy_ends::<32>(source.start, target, len),
+                16..=32 => copy_ends::<16>(source.start, target, len),
+                _ => target.copy_from(source.start, len),
+            }
+        }
+        Some(())
+    }
+
     #[inline(always)]
     pub fn clear(self) {
         // SAFETY: the range is writable.
@@ -176,5 +188,48 @@ impl<'a> Shared<'a> {
         use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: a prefetch accesses nothing.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(self.start.as_ptr().wrapping_add(offset).cast()) };
+    }
+
+    /// Like [`Shared::prefetch`], for a line that is about to be written.
+    #[inline(always)]
+    pub fn prefetch_to_write(self, offset: usize) {
+        let place = self.start.as_ptr().wrapping_add(offset);
+        // SAFETY: a prefetch accesses nothing, and a CPU that lacks this one ignores it.
+        unsafe {
+            core::arch::asm!("prefetchw [{}]", in(reg) place.addr(), options(nomem, nostack, preserves_flags))
+        };
+    }
+}
+
+/// Copies `range` a word at a time, and reads each exactly once.
+///
+/// # Safety
+/// Both sides are valid for the range, which is whole words.
+#[inline(always)]
+unsafe fn copy_once<Word: Copy>(source: NonNull<u8>, target: *mut u8, range: Range<usize>) {
+    #[repr(C, packed)]
+    struct Unaligned<T>(T);
+
+    for at in range.step_by(size_of::<Word>()) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let word = source.add(at).cast::<Unaligned<Word>>().read_volatile();
+            target.add(at).cast::<Word>().write_unaligned(word.0);
+        }
+    }
+}
+
+/// Copies the first and the last `END` of `len` bytes.
+///
+/// # Safety
+/// Both ranges are valid for `len` bytes, which is at least `END`.
+#[inline(always)]
+unsafe fn copy_ends<const END: usize>(source: NonNull<u8>, target: NonNull<u8>, len: usize) {
+    // SAFETY: the caller's promise. Both ends are read before either is written.
+    unsafe {
+        let first = source.cast::<[u8; END]>().read();
+        let last = source.add(len - END).cast::<[u8; END]>().read();
+        target.cast().write(first);
+        target.add(len - END).cast().write(last);
     }
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 use weft_abi::map::{MapKind, MapShape};
 use weft_abi::{Plain, queue};
+use weft_runtime::checksum::Sum;
 use weft_runtime::map::{Map, Update};
 use weft_runtime::queue::{Consumer, Producer, QueueError, Ring};
 use weft_runtime::{Shared, TimerCell, Timers};
@@ -208,4 +209,31 @@ fn tidying_drops_a_stale_deadline_and_keeps_a_real_one() {
         assert_eq!(timers.next_due(), Some(50));
     }
     assert_eq!([timers.pop(500), timers.pop(500)], [Some(1), Some(0)]);
+}
+
+#[test]
+fn a_checksum_of_any_length_is_the_sum_of_its_halfwords() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for length in (0..100).chain([1500, 9216]) {
+        let noise = Vec::from_iter((0..length).map(|_| random.u8(..)));
+        for bytes in [noise, vec![0xff; length]] {
+            let half =
+                |pair: &[u8]| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0));
+            let add = |sum: u32, half: u32| (sum + half) % 0x1_0000 + (sum + half) / 0x1_0000;
+            let expected = bytes.chunks(2).map(half).fold(0, add) as u16;
+            assert_eq!(Sum::default().with(&bytes).folded(), expected.to_be_bytes());
+        }
+    }
+}
+
+#[test]
+fn a_payload_of_any_length_is_moved_whole_even_onto_itself() {
+    for (length, to) in (0..100).flat_map(|length| [0, 7, 13, 120].map(|to| (length, to))) {
+        let mut bytes: [u8; 256] = std::array::from_fn(|at| at as u8);
+        let mut expected = bytes;
+        expected.copy_within(10..10 + length, to);
+        let shared = Shared::from_bytes(&mut bytes);
+        shared.copy_payload(to, shared.range(10, length).unwrap());
+        assert_eq!(bytes, expected);
+    }
 }

@@ -7,42 +7,40 @@ use weft_abi::function::{HEADROOM, Verdict};
 use weft_abi::{Counter, Plain};
 use weft_admission::Proof;
 use weft_guest_driver::Source;
-use weft_jit::{Instance, Options, Tier};
-use weft_runtime::{Packet, Shared};
+use weft_jit::{Instance, Options, Rack, Tier};
 use weft_testbed::{Backend, Stream, UdpTenant, Vm, VmOptions, binary, frames, programs, run};
 
 use crate::{admit, assert_says, compiled};
 
 const SECRET: u8 = 0xa5;
-const START: usize = 4096;
 
 /// Runs an order of `escapes.c` in the middle of secrets. Returns the verdict and the result.
 fn try_to_escape(instance: &mut Instance, order: [u64; 4]) -> (Verdict, u64) {
-    let mut memory = vec![SECRET; 2 * START];
-    memory[START..START + 40].copy_from_slice(&[&[0; 8], order.as_bytes()].concat());
-    let mut packets = [Packet::new(Shared::from_bytes(&mut memory), START, 40).unwrap()];
-    instance.run_burst(&mut packets);
-    let (verdict, moved, length) = (
-        packets[0].verdict(),
-        packets[0].moved(),
-        packets[0].bytes().len(),
-    );
-    let own = START.saturating_add_signed(moved)..START.saturating_add_signed(moved) + length;
-    assert!(own.start >= START - HEADROOM);
+    let mut rack = Rack::new(1, true, SECRET);
+    rack.put(0, &[&[0; 8], order.as_bytes()].concat());
+    let extent = |rack: &Rack| {
+        let bytes = rack.frames()[0].bytes();
+        let start = bytes.as_ptr().addr() - rack.memory().as_ptr().addr();
+        start..start + bytes.len()
+    };
+    let first = extent(&rack);
+    let (verdict, _) = instance.run_burst(&mut rack);
+    let (own, memory) = (extent(&rack), rack.memory());
+    assert!(own.start >= first.start - HEADROOM);
     assert!(
         !memory[own.clone()]
             .windows(4)
             .any(|bytes| bytes == [SECRET; 4]),
         "{order:x?} read a secret"
     );
-    let outside = memory[..own.start.min(START)]
+    let outside = memory[..own.start.min(first.start)]
         .iter()
-        .chain(&memory[own.end.max(START + 40)..]);
+        .chain(&memory[own.end.max(first.end)..]);
     assert!(
         outside.into_iter().all(|&byte| byte == SECRET),
         "{order:x?} wrote outside its packet"
     );
-    (verdict, u64::read(&memory, START).unwrap())
+    (verdict, u64::read(memory, first.start).unwrap())
 }
 
 fn both_tiers(program: &weft_admission::Program) -> [weft_jit::Instance; 2] {

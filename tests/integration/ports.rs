@@ -188,3 +188,37 @@ fn fragments_and_unclaimed_packets_go_to_the_raw_queue() {
     }
     assert_eq!(lengths, [1510, 622, 162]);
 }
+
+#[test]
+fn one_burst_reaches_a_tenant_and_two_hosts_in_order_past_a_destination_without_a_route() {
+    let top = "spin_yields = true";
+    let (backend, wire) = start(top, Wire::PORT, &Wire::tenant("b", 3));
+    wire.linux.ip("address add 192.0.2.9/24 dev linux0");
+    let hosts = ["192.0.2.1:9", "192.0.2.9:9"].map(|address| wire.linux.udp(address));
+    let [mut a, mut b] = ["a", "b"].map(|name| UdpTenant::new(backend.device(name), 9));
+    let places = [
+        "192.0.2.1:9",
+        "192.0.2.9:9",
+        "192.0.2.3:9",
+        "198.51.100.1:9",
+    ];
+    // Each place starts a burst in turn, and runs of one place grow longer.
+    for round in 0..8 {
+        let place = |number: u8| usize::from(number / (1 + round) + round) % places.len();
+        for number in 0..40 {
+            let to = places[place(number)].parse().unwrap();
+            a.sender.send(9, to, &[number]).unwrap();
+        }
+        a.sender.flush();
+        for number in 0..40 {
+            let mut payload = vec![0];
+            match place(number) {
+                host @ (0 | 1) => _ = hosts[host].recv(&mut payload).unwrap(),
+                2 => payload = b.receive().1,
+                _ => continue,
+            }
+            assert_eq!(payload, [number]);
+        }
+    }
+    assert!(backend.counter("a", "drop_no_route") > 0);
+}

@@ -91,6 +91,8 @@ impl<'a> Shared<'a> {
 
     pub fn prefetch(self, _: usize) {}
 
+    pub fn prefetch_to_write(self, _: usize) {}
+
     fn covered(self) -> &'a [Line] {
         &self.lines[self.start / ALIGN..(self.start + self.len).div_ceil(ALIGN)]
     }

@@ -48,6 +48,7 @@ pub fn settings(
             .map(|worker| config.cores.get(worker).copied())
             .collect(),
         spin: Duration::from_micros(config.spin_us.into()),
+        spin_yields: config.spin_yields,
         takes_turns: false,
         dpdk_arguments: config.dpdk_args.clone(),
         ports: config.ports.iter().map(config::Port::settings).collect(),

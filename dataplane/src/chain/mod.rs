@@ -7,13 +7,11 @@
 mod observed;
 mod staged;
 
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use weft_runtime::chain::{self, Hops, MAX_NODES, Next};
-use weft_runtime::{Frame, Lane, Outbox, Packet, Slot, Work};
+use weft_runtime::chain::{self, Hops, MAX_NODES, Next, Turn};
+use weft_runtime::{Frame, Lane, Outbox, Slot};
 
-use crate::dpdk::BURST;
 use crate::inbox::Side;
 use crate::program::{Code, Joint, Memory};
 use crate::tap::{ChainMeter, Taps};
@@ -73,7 +71,7 @@ impl Chain {
         }))
     }
 
-    /// Takes up to a burst of frames to their exits, and notes those in `exits`.
+    /// Takes up to a burst of frames to their exits, and notes those in `exits`, which are zero.
     #[inline(always)]
     pub fn run(
         &mut self,
@@ -100,9 +98,9 @@ impl Chain {
         frames: &mut [Frame],
         exits: &mut [Next],
     ) {
-        let mut node = self.step::<true>((lane, outbox), (0, false), frames, exits);
+        let mut node = 0;
         while usize::from(node) < self.nodes.len() {
-            node = self.step::<false>((lane, outbox), (node, false), frames, exits);
+            node = self.step((lane, outbox), (node, false), frames, exits);
         }
     }
 
@@ -113,54 +111,26 @@ impl Chain {
         }
     }
 
-    /// Runs the frames that are at `node`, or `ALL`, and returns the lowest place of any frame.
+    /// Runs the frames that are at `node`, and returns the lowest place of any frame.
     #[inline(always)]
-    fn step<const ALL: bool>(
+    fn step(
         &mut self,
         (lane, outbox): (&mut Lane<'static>, &mut Outbox),
         (node, is_alone): (Next, bool),
         frames: &mut [Frame],
         places: &mut [Next],
     ) -> Next {
-        let (mut room, mut count) = ([const { MaybeUninit::<Packet<'_>>::uninit() }; BURST], 0);
-        for (frame, &place) in frames.iter_mut().zip(&*places).take(BURST) {
-            if ALL || place == node {
-                // SAFETY: the frame is next used below, when only its packet's results are read.
-                room[count].write(unsafe { frame.lend() });
-                count += 1;
-            }
-        }
-        // SAFETY: so many were written.
-        let packets = unsafe { room[..count].assume_init_mut() };
         let Node {
             code, hops, joint, ..
         } = &self.nodes[usize::from(node)];
         let joint = joint.as_ref().and_then(|joint| joint.entry_points());
-        // SAFETY: the code is alive, and `new` checked the maps against its shapes.
-        let hops = unsafe {
-            match joint.filter(|_| !is_alone) {
-                Some(joint) => {
-                    joint.run_chain(lane, &mut self.slots, outbox, packets);
-                    None
-                }
-                None => {
-                    let slot = &mut self.slots[usize::from(node)];
-                    code.entry_points()
-                        .run(lane, slot, outbox, Work::Filter(packets));
-                    Some(hops)
-                }
-            }
+        let (image, first, hops) = match joint.filter(|_| !is_alone) {
+            Some(joint) => (joint, 0, None),
+            None => (code.entry_points(), usize::from(node), Some(hops)),
         };
-        let (mut packets, mut lowest) = (packets.iter(), chain::OUT);
-        for (frame, place) in frames.iter_mut().zip(places) {
-            if (ALL || *place == node)
-                && let Some(packet) = packets.next()
-            {
-                frame.take_back(packet);
-                *place = packet.next(hops);
-            }
-            lowest = lowest.min(*place);
-        }
-        lowest
+        let mut turn = Turn::new(frames, places, node, hops);
+        // SAFETY: the code is alive, and `new` checked the maps against its shapes.
+        unsafe { image.filter(lane, &mut self.slots[first..], outbox, &mut turn) };
+        places.iter().copied().fold(chain::OUT, Next::min)
     }
 }

@@ -26,13 +26,12 @@ impl Chain {
         let whole = Stopwatch::start();
         if is_split || taps.watches_edges(place) {
             taps.see(Point::Edge(place, ENTRY, 0), frames);
-            exits.fill(0);
             let mut node = 0;
             while usize::from(node) < self.nodes.len() {
                 let is_here: [_; BURST] = std::array::from_fn(|at| exits.get(at) == Some(&node));
                 let here = || (0..BURST).filter(|&at| is_here[at]);
                 let (count, watch) = (here().count(), Stopwatch::start());
-                let next = self.step::<false>((lane, outbox), (node, true), frames, exits);
+                let next = self.step((lane, outbox), (node, true), frames, exits);
                 if is_split {
                     self.meter.record_node(node.into(), watch, count);
                 }

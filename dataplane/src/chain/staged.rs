@@ -47,13 +47,13 @@ impl Chain {
             let places = line.places.chunks_mut(BURST);
             for (frames, places) in line.frames.chunks_mut(BURST).zip(places) {
                 if !is_observed {
-                    self.step::<false>((lane, outbox), (node, false), frames, places);
+                    self.step((lane, outbox), (node, false), frames, places);
                     continue;
                 }
                 let is_here: [_; BURST] = std::array::from_fn(|at| places.get(at) == Some(&node));
                 let here = || (0..BURST).filter(|&at| is_here[at]);
                 let watch = Stopwatch::start();
-                self.step::<false>((lane, outbox), (node, true), frames, places);
+                self.step((lane, outbox), (node, true), frames, places);
                 if let Some(turns) = sample.map(|sample| sample.events) {
                     let usage = &mut self.meter.nodes[usize::from(node)];
                     usage.cycles += turns * watch.cycles() as f64;

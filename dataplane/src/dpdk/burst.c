@@ -78,25 +78,36 @@ static inline uint8_t checksum_flags(const struct rte_mbuf *mbuf)
     return 0;
 }
 
+/* True if the mbuf has one user and one segment, which are counted side by side. */
+static inline bool is_sole_piece(const struct rte_mbuf *mbuf)
+{
+    uint32_t counts;
+
+    RTE_BUILD_BUG_ON(offsetof(struct rte_mbuf, nb_segs) != offsetof(struct rte_mbuf, refcnt) + 2);
+    memcpy(&counts, (const char *)mbuf + offsetof(struct rte_mbuf, refcnt), sizeof(counts));
+    return counts == 0x10001;
+}
+
 static __rte_always_inline unsigned describe(struct weft_queue queue, struct rte_mbuf **mbufs,
                                              unsigned count, struct weft_frame *frames,
                                              bool verifies)
 {
     struct weft_frame *next = frames;
+    uint64_t skipped = rte_pktmbuf_priv_size(queue.pool) - queue.is_jumbo;
+    uint64_t room = rte_pktmbuf_data_room_size(queue.pool);
 
     for (unsigned i = 0; i < count; i++) {
         struct rte_mbuf *mbuf = mbufs[i];
-        uint64_t start = mbuf->priv_size + mbuf->data_off - queue.is_jumbo;
+        uint64_t offset = mbuf->data_off, length = mbuf->data_len, start = skipped + offset;
         uint64_t flags = queue.flags | (verifies ? checksum_flags(mbuf) : 0);
 
-        if (unlikely(mbuf->nb_segs != 1 || mbuf->pool != queue.pool || !RTE_MBUF_DIRECT(mbuf) ||
-                     rte_mbuf_refcnt_read(mbuf) != 1 ||
-                     mbuf->data_off + mbuf->data_len > mbuf->buf_len)) {
+        if (unlikely(!is_sole_piece(mbuf) || mbuf->pool != queue.pool || !RTE_MBUF_DIRECT(mbuf) ||
+                     offset + length > room)) {
             rte_pktmbuf_free(mbuf);
             continue;
         }
         /* One store, which the load of the whole frame can then be forwarded from. */
-        uint64_t rest = start | (uint64_t)mbuf->data_len << 16 | flags << 48;
+        uint64_t rest = start | length << 16 | flags << 48;
 
         next->buffer = (uint8_t *)(mbuf + 1) + queue.is_jumbo;
         rte_prefetch0(next->buffer + start);

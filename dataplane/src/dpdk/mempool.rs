@@ -56,11 +56,7 @@ impl Mempool {
         if STARTED.swap(true, Ordering::SeqCst) {
             return Err(io::Error::other("DPDK can start only once in a process"));
         }
-        let size = if is_jumbo {
-            Buffer::JUMBO_SIZE
-        } else {
-            Buffer::SIZE
-        };
+        let size = Buffer::size_of(is_jumbo);
         let is_packed = !serves_af_xdp
             && devices.iter().all(|(device, _)| {
                 arguments::is_virtual(device) && !device.starts_with("net_af_xdp")
@@ -87,19 +83,12 @@ impl Mempool {
             )
         };
         let pool = raw.map(|raw| Self { raw, is_jumbo });
-        pool.inspect(|pool| pool.gather_pages()).ok_or_else(|| {
+        pool.ok_or_else(|| {
             failure(
                 format!("DPDK has no room for {buffers} buffers: reserve more hugepages"),
                 weft_dpdk_errno(),
             )
         })
-    }
-
-    /// Without reserved hugepages, asks for transparent ones. It works without them too.
-    fn gather_pages(self) {
-        let memory = self.memory();
-        // SAFETY: the advice changes no byte.
-        unsafe { libc::madvise(memory.cast().as_ptr(), memory.len(), libc::MADV_COLLAPSE) };
     }
 
     /// Gives the calling thread a cache of buffers. It works without one, only more slowly.

@@ -1,8 +1,8 @@
 //! Takes frames through a lane's chains, and on from their exits.
 //!
 //! In: the operator's chain, then the guest's. Out: the guest's chain, the source check, the
-//! operator's chain, and the check again. What a chain bounces joins the way back just past its
-//! twin.
+//! operator's chain, and the check again. What an ingress chain bounces joins the way out just
+//! past its owner's egress chain; what an egress chain bounces goes in through its owner's ingress.
 
 use std::cell::Cell;
 
@@ -22,6 +22,20 @@ use crate::tap::Point;
 
 /// Not an exit of any chain: the frame's headers no longer make sense.
 const MALFORMED: Next = chain::FAULT - 1;
+
+const GUESTS_INGRESS: Place = Place {
+    owner: Owner::Guest,
+    side: Side::Outside,
+};
+
+/// It has no early end, so that it is a few vector instructions.
+#[inline(always)]
+fn are_all(exits: &[Next], wanted: Next) -> bool {
+    exits
+        .iter()
+        .fold(0, |differs, exit| differs | exit ^ wanted)
+        == 0
+}
 
 impl LaneState {
     #[inline(always)]
@@ -51,10 +65,10 @@ impl LaneState {
         finish_checksums(frames);
         let exits = self.run_chain(link, place, frames);
         self.follow_exits(link, place, frames, exits);
-        if (place.owner, place.side) == (Owner::Guest, Side::Outside)
-            && !link.fabric.scratch.outgoing.is_empty()
-        {
+        if place == GUESTS_INGRESS && !link.fabric.scratch.outgoing.is_empty() {
             let mut bounced = std::mem::take(&mut link.fabric.scratch.outgoing);
+            self.drop_forbidden(link, &mut bounced, Owner::Guest);
+            self.lane.counters.add(Counter::Sent, bounced.len() as u64);
             self.leave_guest(link, &mut bounced);
             link.fabric.scratch.outgoing = bounced;
         }
@@ -70,9 +84,16 @@ impl LaneState {
         mut exits: Vec<Next>,
     ) {
         for (frame, exit) in frames.iter_mut().zip(&mut exits) {
-            if *exit >= chain::BOUNCE && frame.parse().is_none() {
+            // A frame that nothing has changed still knows its headers.
+            let is_parsed = frame.is(Frame::IPV4 | Frame::IPV6);
+            if *exit >= chain::BOUNCE && !is_parsed && frame.parse().is_none() {
                 *exit = MALFORMED;
             }
+        }
+        // A function that answers for its guest turns whole bursts back.
+        if place == GUESTS_INGRESS && are_all(&exits, chain::BOUNCE) {
+            link.fabric.scratch.outgoing.append(frames);
+            exits.clear();
         }
         self.sort(link, frames, exits, chain::OUT, |state, link, frame| {
             state.bounce(link, place, frame)
@@ -83,7 +104,6 @@ impl LaneState {
     #[inline(always)]
     fn run_chain(&mut self, link: &mut Link<'_>, place: Place, frames: &mut [Frame]) -> Vec<Next> {
         let mut exits = std::mem::take(&mut link.fabric.scratch.exits);
-        exits.resize(frames.len(), chain::OUT);
         let (tenants_time, faults_before) = (self.lane.now, faults(&self.lane));
         let chains = match place.owner {
             Owner::Operator => {
@@ -95,12 +115,13 @@ impl LaneState {
         };
         if let Some(chain) = chains.and_then(|chains| chains[place.side as usize].as_mut()) {
             self.lane.side = FROM_OUTSIDE + place.side as u32;
-
+            exits.resize(frames.len(), 0);
             for (frames, exits) in frames.chunks_mut(BURST).zip(exits.chunks_mut(BURST)) {
                 let context = (&mut self.lane, &mut *link.fabric.outbox, &mut self.taps);
                 chain.run(context, place, frames, exits);
             }
         }
+        exits.resize(frames.len(), chain::OUT);
         if place.owner == Owner::Operator {
             self.settled_faults += faults(&self.lane) - faults_before;
         }
@@ -118,7 +139,7 @@ impl LaneState {
         kept: Next,
         mut other: impl FnMut(&mut Self, &mut Link<'_>, Frame),
     ) {
-        if exits.iter().fold(0, |differs, exit| differs | exit ^ kept) != 0 {
+        if !are_all(&exits, kept) {
             let (mut rest, exit) = (exits.iter(), Cell::new(kept));
             let leaves = |_: &mut Frame| {
                 exit.set(rest.next().copied().unwrap_or(kept));
@@ -153,34 +174,13 @@ impl LaneState {
                 let is_sent = self.leave_operator(link, frame);
                 self.lane.counters.add(Counter::Sent, is_sent.into());
             }
-            (Owner::Guest, Side::Outside) => {
-                if let Some(frame) = self.check(link, frame, Owner::Guest) {
-                    self.lane.counters.add(Counter::Sent, 1);
-                    link.fabric.scratch.outgoing.push(frame);
-                }
-            }
+            (Owner::Guest, Side::Outside) => link.fabric.scratch.outgoing.push(frame),
             (Owner::Guest, Side::Inside) => link.fabric.keep(own, Side::Inside, frame),
             (Owner::Operator, Side::Inside) => link.fabric.keep(own, Side::Outside, frame),
         }
     }
 
-    /// Drops a frame that `sender` may not send.
-    #[inline(always)]
-    pub(super) fn check(
-        &mut self,
-        link: &mut Link<'_>,
-        frame: Frame,
-        sender: Owner,
-    ) -> Option<Frame> {
-        match source::check(&frame, &self.network, sender, self.lane.mtu as usize) {
-            Ok(()) => return Some(frame),
-            Err(reason) => self.lane.counters.add(reason, 1),
-        }
-        link.fabric.recycle(frame);
-        None
-    }
-
-    /// Sends on the outbox's frames, which have passed the source check.
+    /// Sends on the frames in the scratch list and the outbox, which have passed the source check.
     pub(super) fn send_built(&mut self, link: &mut Link<'_>) {
         let mut frames = std::mem::take(&mut link.fabric.scratch.outgoing);
         frames.extend(link.fabric.outbox.drain());
@@ -192,21 +192,21 @@ impl LaneState {
                 .for_each(|frame| frame.set_macs(ANY_NEIGHBOUR, mac));
             if self.is_running() && self.has_chain(Owner::Guest, Side::Inside) {
                 self.filter(link, (Owner::Guest, Side::Inside), &mut frames);
-                self.drop_forbidden(link, &mut frames);
+                self.drop_forbidden(link, &mut frames, Owner::Guest);
             }
         }
         self.leave_guest(link, &mut frames);
         link.fabric.scratch.outgoing = frames;
     }
 
-    fn drop_forbidden(&mut self, link: &mut Link<'_>, frames: &mut Vec<Frame>) {
+    fn drop_forbidden(&mut self, link: &mut Link<'_>, frames: &mut Vec<Frame>, sender: Owner) {
         let (network, mtu, counters) = (
             &self.network,
             self.lane.mtu as usize,
             &mut self.lane.counters,
         );
         let is_refused = |frame: &mut Frame| {
-            let outcome = source::check(frame, network, Owner::Guest, mtu);
+            let outcome = source::check(frame, network, sender, mtu);
             outcome.map_err(|reason| counters.add(reason, 1)).is_err()
         };
         frames
@@ -219,26 +219,25 @@ impl LaneState {
     fn leave_guest(&mut self, link: &mut Link<'_>, frames: &mut Vec<Frame>) {
         if self.is_staged(Side::Inside) {
             finish_checksums(frames);
-            self.queue_for_stages(link, Side::Inside, frames);
-        } else if self.has_chain(Owner::Operator, Side::Inside) {
-            self.filter(link, (Owner::Operator, Side::Inside), frames);
-            frames
-                .drain(..)
-                .for_each(|frame| _ = self.leave_operator(link, frame));
-        } else {
-            self.lane.counters.add(Counter::SentBytes, bytes(frames));
-            self.taps.see(Point::Sent, frames);
-            for frame in frames.drain(..) {
-                self.network.send(link, frame, &mut self.lane.counters);
-            }
+            return self.queue_for_stages(link, Side::Inside, frames);
         }
+        if self.has_chain(Owner::Operator, Side::Inside) {
+            self.filter(link, (Owner::Operator, Side::Inside), frames);
+            self.drop_forbidden(link, frames, Owner::Operator);
+        }
+        self.lane.counters.add(Counter::SentBytes, bytes(frames));
+        self.taps.see(Point::Sent, frames);
+        self.network.send_all(link, frames, &mut self.lane.counters);
     }
 
     /// Returns false if the frame is one that the tenant may not send.
     pub(super) fn leave_operator(&mut self, link: &mut Link<'_>, frame: Frame) -> bool {
-        let Some(frame) = self.check(link, frame, Owner::Operator) else {
+        let mtu = self.lane.mtu as usize;
+        if let Err(reason) = source::check(&frame, &self.network, Owner::Operator, mtu) {
+            self.lane.counters.add(reason, 1);
+            link.fabric.recycle(frame);
             return false;
-        };
+        }
         self.lane
             .counters
             .add(Counter::SentBytes, frame.bytes().len() as u64);

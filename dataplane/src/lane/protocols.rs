@@ -63,7 +63,7 @@ impl LaneState {
 
     /// Runs one burst of a protocol, and sends on what it built.
     #[inline(always)]
-    fn run(&mut self, link: &mut Link<'_>, slot: usize, work: Work<'_, '_>) {
+    fn run(&mut self, link: &mut Link<'_>, slot: usize, work: Work<'_>) {
         let Some(Some(program)) = self.guest.programs.get_mut(slot) else {
             return;
         };

@@ -9,7 +9,7 @@ use weft_runtime::Frame;
 use weft_runtime::wire::Mac;
 
 use super::network::Link;
-use super::{LaneState, bits};
+use super::{LaneState, bits, source};
 use crate::chain::Owner;
 use crate::dhcp;
 use crate::discovery::Message;
@@ -37,18 +37,17 @@ impl LaneState {
             });
     }
 
-    /// Puts a parsed frame of the guest's in the outbox, or answers it.
+    /// True if a parsed frame of the guest's is to be sent. Any other is answered, or counted.
     #[inline(always)]
-    fn pass_down(&mut self, link: &mut Link<'_>, frame: Frame) {
-        let wants_lease = self.guest.nic.is_some() && dhcp::is_request(&frame);
-        if wants_lease || Message::read(&frame).is_some() {
-            self.answer_guest(link, &frame);
-            return link.fabric.recycle(frame);
+    fn may_leave(&mut self, link: &mut Link<'_>, frame: &Frame) -> bool {
+        let wants_lease = self.guest.nic.is_some() && dhcp::is_request(frame);
+        if wants_lease || Message::read(frame).is_some() {
+            self.answer_guest(link, frame);
+            return false;
         }
-        if let Some(frame) = self.check(link, frame, Owner::Guest) {
-            self.lane.counters.add(Counter::Sent, 1);
-            link.fabric.outbox.send(frame);
-        }
+        let outcome = source::check(frame, &self.network, Owner::Guest, self.lane.mtu as usize);
+        (self.lane.counters).add(outcome.err().unwrap_or(Counter::Sent), 1);
+        outcome.is_ok()
     }
 
     #[cold]
@@ -88,46 +87,54 @@ impl LaneState {
         mut next: impl FnMut(&mut Self, &mut Frame) -> Result<bool, Counter>,
     ) {
         link.fabric.refill();
+        // Each is filled where it lies: moving a frame that has just been written stalls the CPU.
+        let mut frames = std::mem::take(&mut link.fabric.scratch.outgoing);
         for _ in 0..self.lane.burst {
             let Some(buffer) = link.fabric.outbox.take() else {
                 break;
             };
-            let mut frame = Frame::whole(buffer);
-            match next(self, &mut frame) {
-                Ok(true) => {
-                    self.lane.counters.add(Counter::Consumed, 1);
-                    self.pass_down(link, frame);
-                }
-                Ok(false) => {
-                    link.fabric.recycle(frame);
-                    break;
-                }
-                Err(reason) => {
-                    self.lane.counters.add(reason, 1);
-                    link.fabric.recycle(frame);
-                    if reason == Counter::DropQueueCorrupt {
-                        break;
-                    }
-                }
+            let frame = frames.push_mut(Frame::whole(buffer));
+            let outcome = next(self, frame);
+            match outcome {
+                Ok(true) => self.lane.counters.add(Counter::Consumed, 1),
+                Ok(false) => {}
+                Err(reason) => self.lane.counters.add(reason, 1),
+            }
+            if outcome != Ok(true) || !self.may_leave(link, frame) {
+                frames
+                    .pop()
+                    .into_iter()
+                    .for_each(|frame| link.fabric.recycle(frame));
+            }
+            if matches!(outcome, Ok(false) | Err(Counter::DropQueueCorrupt)) {
+                break;
             }
         }
+        link.fabric.scratch.outgoing = frames;
         self.send_built(link);
     }
 
     /// A visit to a lane whose guest has a virtio-net device.
+    #[inline(never)]
     pub(super) fn run_nic(&mut self, link: &mut Link<'_>, frames: &mut Vec<Frame>, ready: u64) {
-        for mut frame in frames.drain(..) {
-            if !self
-                .network
-                .answer_discovery(link, &frame, &mut self.lane.counters)
-            {
-                self.pass_up(&mut frame);
+        let (Some(nic), counters) = (&mut self.guest.nic, &mut self.lane.counters) else {
+            return;
+        };
+        nic.expect_to_give(frames.len());
+        for frame in frames.iter_mut() {
+            if !self.network.answer_discovery(link, frame, counters) {
+                counters.add(nic.give(frame).err().unwrap_or(Counter::Pushed), 1);
             }
-            link.fabric.recycle(frame);
         }
+        frames
+            .drain(..)
+            .for_each(|frame| link.fabric.recycle(frame));
 
         for queue in bits(ready, self.next_queue).take(2) {
             self.next_queue = (queue as u32 + 1) % 64;
+            if let Some(nic) = &mut self.guest.nic {
+                nic.expect_to_take(queue, self.lane.burst);
+            }
             self.take_burst(link, |state, frame| {
                 let nic = state.guest.nic.as_mut();
                 nic.map_or(Ok(false), |nic| nic.take(queue, frame))

@@ -9,8 +9,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use weft_abi::{Counter, Plain};
-use weft_runtime::Frame;
 use weft_runtime::wire::{Ethernet, Mac};
+use weft_runtime::{Frame, Shared};
 
 use self::offload::NetHeader;
 use self::ring::Virtqueue;
@@ -20,6 +20,8 @@ use crate::dhcp::Lease;
 
 /// The most chains that one frame is spread over. Linux's have at least 1,500 bytes each.
 const MOST_MERGED: u16 = 32;
+/// How many chains ahead to fetch buffers, which are in another core's cache.
+const AHEAD: u16 = 16;
 
 /// The rings of a virtio-net device that are running.
 #[derive(Clone, Default)]
@@ -70,6 +72,41 @@ pub struct Nic {
     /// How many of the tenant's lanes have a receive queue.
     pub receiving_lanes: usize,
     pub may_need_ringing: bool,
+}
+
+/// Asks for a buffer's header, and for the shortest frame after it.
+#[inline(always)]
+fn fetch(buffer: Option<Shared<'_>>, writes: bool) {
+    let Some(buffer) = buffer else { return };
+    for at in [0, 59].map(|at| size_of::<NetHeader>() + at) {
+        match writes {
+            true => buffer.prefetch_to_write(at),
+            false => buffer.prefetch(at),
+        }
+    }
+    buffer.prefetch(0);
+}
+
+/// Copies a frame that is spread over a chain, as far as it fits. Returns its header and length.
+#[inline(never)]
+fn read_pieces(
+    ring: &Virtqueue,
+    (ram, head): (&GuestRam, u16),
+    header_size: usize,
+    room: Shared<'_>,
+) -> Option<(NetHeader, usize)> {
+    let (mut header, mut length) = ([0; size_of::<NetHeader>()], 0);
+    let mut unread = &mut header[..header_size];
+    ring.walk(ram, (head, false), |buffer| {
+        let first = unread.len().min(buffer.len());
+        let part = unread.split_off_mut(..first).unwrap_or_default();
+        buffer.read_bytes(0, part);
+        let rest = buffer.skip(first).unwrap_or_default();
+        let fits = room.copy_from(length, rest).is_some();
+        length += rest.len();
+        fits
+    })?;
+    Some((NetHeader::read(&header, 0)?, length))
 }
 
 impl Nic {
@@ -130,6 +167,24 @@ impl Nic {
         })
     }
 
+    /// Readies the caches for `count` calls of [`Nic::take`].
+    #[inline(always)]
+    pub fn expect_to_take(&mut self, queue: usize, count: usize) {
+        let ring = &mut self.transmit[queue];
+        ring.prefetch(count as u16);
+        (0..AHEAD).for_each(|ahead| fetch(ring.glimpse(&self.ram, ahead), false));
+    }
+
+    /// Readies the caches for `count` calls of [`Nic::give`].
+    #[inline(always)]
+    pub fn expect_to_give(&mut self, count: usize) {
+        let each = count.div_ceil(self.receive.len().max(1)) as u16;
+        for ring in self.receive.iter_mut().filter(|_| count > 1) {
+            ring.prefetch(each);
+            (0..AHEAD.min(each)).for_each(|ahead| fetch(ring.glimpse(&self.ram, ahead), true));
+        }
+    }
+
     /// Copies the guest's next frame into `frame`, which spans a whole buffer, and parses it.
     /// Returns false if the queue is empty.
     #[inline(always)]
@@ -138,24 +193,23 @@ impl Nic {
         let Some(head) = ring.peek()? else {
             return Ok(false);
         };
-        let (mut header, mut length) = ([0; size_of::<NetHeader>()], 0);
-        let mut unread = &mut header[..self.header_size];
-        let sound = ring.walk(&self.ram, (head, false), |buffer| {
-            let first = unread.len().min(buffer.len());
-            let part = unread.split_off_mut(..first).unwrap_or_default();
-            buffer.read_bytes(0, part);
-            let rest = buffer.skip(first).unwrap_or_default();
-            let fits = frame.share().copy_from(length, rest).is_some();
-            length += rest.len();
-            fits
-        });
+        fetch(ring.glimpse(&self.ram, AHEAD), false);
+        let (room, header_size) = (frame.share(), self.header_size);
+        let whole = ring
+            .buffer(&self.ram, head, false)
+            .and_then(|(buffer, next)| {
+                let rest = buffer.skip(header_size).filter(|_| next.is_none())?;
+                room.copy_payload(0, rest)?;
+                Some((buffer.read(0)?, rest.len()))
+            });
+        let read = whole.or_else(|| read_pieces(ring, (&self.ram, head), header_size, room));
         ring.advance(head, 0);
-        sound.ok_or(Counter::DropQueueCorrupt)?;
+        let (header, length) = read.ok_or(Counter::DropQueueCorrupt)?;
         if length > frame.bytes().len() {
             return Err(Counter::DropTooBig);
         }
         frame.truncate(length);
-        let accepted = NetHeader::read(&header, 0).and_then(|header| header.accept(frame));
+        let accepted = NetHeader::accept(&header, frame);
         let ethernet = accepted.and_then(|()| Ethernet::read(frame.bytes(), 0));
         self.guest_mac
             .learn(ethernet.ok_or(Counter::DropMalformed)?.source);
@@ -175,8 +229,23 @@ impl Nic {
         };
         let ring = &mut self.receive[queue];
         let first = ring.peek()?.ok_or(Counter::DropQueueFull)?;
+        fetch(ring.glimpse(&self.ram, AHEAD), true);
         let mut header = NetHeader::offer(frame, self.takes_unfinished);
-        if let Some(mac) = self.guest_mac.get() {
+        let (mac, size) = (self.guest_mac.get(), self.header_size + frame.bytes().len());
+        if let Some((buffer, _)) = ring.buffer(&self.ram, first, true)
+            && let Some(room) = buffer.range(0, size)
+        {
+            // The header is often alone in its cache line, and the same as the last one there. A
+            // short one's last two bytes are overwritten in turn.
+            if room.read(0) != Some(header) {
+                room.write(0, &header);
+            }
+            room.copy_payload(self.header_size, frame.share());
+            mac.map(|mac| room.write(self.header_size, &mac));
+            ring.advance(first, size);
+            return Ok(());
+        }
+        if let Some(mac) = mac {
             mac.write(frame.bytes_mut(), 0);
         }
         let mut unwritten = [&header.as_bytes()[..self.header_size], frame.bytes()];

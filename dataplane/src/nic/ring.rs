@@ -130,15 +130,21 @@ impl Virtqueue {
         (index & (self.setup.size - 1)).into()
     }
 
-    /// The head of the oldest chain on offer. An impossible index stops the ring for good.
+    /// An impossible index stops the ring for good.
+    #[inline(always)]
+    fn refresh(&mut self) {
+        let offered = word(&self.available, INDEX_AT).load(Acquire);
+        self.is_broken |= offered.wrapping_sub(self.next) > self.setup.size;
+        if !self.is_broken {
+            self.offered = offered;
+        }
+    }
+
+    /// The head of the oldest chain on offer.
     #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<u16>, Counter> {
-        if self.next == self.offered && !self.is_broken {
-            let offered = word(&self.available, INDEX_AT).load(Acquire);
-            match offered.wrapping_sub(self.next) > self.setup.size {
-                true => self.is_broken = true,
-                false => self.offered = offered,
-            }
+        if self.next == self.offered {
+            self.refresh();
         }
         if self.is_broken {
             return Err(Counter::DropQueueCorrupt);
@@ -147,6 +153,53 @@ impl Virtqueue {
         Ok((self.next != self.offered)
             .then(|| self.available.bytes().read(entry))
             .flatten())
+    }
+
+    /// Where the descriptor lies that heads the chain so many past the oldest, if that is on offer.
+    #[inline(always)]
+    fn head_at(&self, ahead: u16) -> Option<usize> {
+        (ahead < self.offered.wrapping_sub(self.next)).then_some(())?;
+        let entry = ENTRIES_AT + self.slot(self.next.wrapping_add(ahead)) * size_of::<u16>();
+        let head: u16 = self.available.bytes().read(entry)?;
+        Some(usize::from(head) * size_of::<Descriptor>())
+    }
+
+    /// Asks for what the next `count` chains take of the rings, which another core has.
+    #[inline(always)]
+    pub fn prefetch(&mut self, count: u16) {
+        self.refresh();
+        // Chains mostly follow one another, four to a cache line.
+        for ahead in (0..count).step_by(4) {
+            let Some(at) = self.head_at(ahead) else { break };
+            self.descriptors.bytes().prefetch(at);
+            let slot = self.slot(self.next.wrapping_add(ahead));
+            (self.used.bytes()).prefetch_to_write(ENTRIES_AT + slot * size_of::<Used>());
+        }
+    }
+
+    /// The start of a later chain's first buffer. It is unchecked, and good only for prefetching.
+    #[inline(always)]
+    pub fn glimpse<'r>(&self, ram: &'r GuestRam, ahead: u16) -> Option<Shared<'r>> {
+        ram.bytes(self.descriptors.bytes().read(self.head_at(ahead)?)?, 0)
+    }
+
+    /// A descriptor's buffer, and the next in its chain. Nothing if it is unsound.
+    #[inline(always)]
+    pub fn buffer<'r>(
+        &self,
+        ram: &'r GuestRam,
+        index: u16,
+        writable: bool,
+    ) -> Option<(Shared<'r>, Option<u16>)> {
+        let at = usize::from(index) * size_of::<Descriptor>();
+        let descriptor: Descriptor = self.descriptors.bytes().read(at)?;
+        let wanted = if writable { DEVICE_WRITES } else { 0 };
+        (descriptor.flags & (DEVICE_WRITES | INDIRECT) == wanted).then_some(())?;
+        let buffer = ram.bytes(descriptor.address, descriptor.length as usize)?;
+        Some((
+            buffer,
+            (descriptor.flags & HAS_NEXT != 0).then_some(descriptor.next),
+        ))
     }
 
     /// Hands a chain's buffers to `visit` until it returns false. Nothing if the chain is unsound.
@@ -159,15 +212,11 @@ impl Virtqueue {
     ) -> Option<()> {
         let mut index = head;
         for _ in 0..LONGEST {
-            let at = usize::from(index) * size_of::<Descriptor>();
-            let descriptor: Descriptor = self.descriptors.bytes().read(at)?;
-            let wanted = if writable { DEVICE_WRITES } else { 0 };
-            (descriptor.flags & (DEVICE_WRITES | INDIRECT) == wanted).then_some(())?;
-            let buffer = ram.bytes(descriptor.address, descriptor.length as usize)?;
-            if !visit(buffer) || descriptor.flags & HAS_NEXT == 0 {
-                return Some(());
+            let (buffer, next) = self.buffer(ram, index, writable)?;
+            match (visit(buffer), next) {
+                (true, Some(next)) => index = next,
+                _ => return Some(()),
             }
-            index = descriptor.next;
         }
         None
     }

@@ -4,7 +4,7 @@ use std::sync::Once;
 
 use weft_abi::{Address, Counter, Plain};
 use weft_runtime::Frame;
-use weft_runtime::wire::{Ethernet, Mac};
+use weft_runtime::wire::{Ethernet, Mac, PROTOCOL_ICMPV6};
 
 use super::vxlan::Endpoint;
 use super::{NetworkId, Way, vlan};
@@ -50,6 +50,20 @@ impl Label {
     }
 }
 
+/// The tenant of an untagged IP packet that is not neighbour discovery, as most are.
+#[inline(always)]
+fn plain_owner<'s>(switch: &'s Switch, port: usize, frame: &mut Frame) -> Option<&'s Member> {
+    frame.parse()?;
+    let ip = frame.ip().filter(|_| frame.protocol != PROTOCOL_ICMPV6)?;
+    let network = NetworkId {
+        port: port as u16,
+        vlan: 0,
+        vni: 0,
+    };
+    let owner = switch.owner(Some(network), ip.destination)?;
+    (Ethernet::read(frame.bytes(), 0)?.destination == owner.mac).then_some(owner)
+}
+
 /// The reason to drop a frame above the MTU that did not arrive whole.
 #[cold]
 fn cut_short(frame: &Frame) -> Counter {
@@ -89,19 +103,36 @@ impl Fabric {
         let whole = switch.wire(port).filter(|wire| wire.has_whole_port);
         if let Some((wire, lane)) = whole.and_then(|wire| Some((wire, wire.lane_on(self.worker)?)))
         {
-            self.inboxes.push_all(lane, wire.side, &mut arrivals);
+            let count = arrivals.len();
+            self.inboxes
+                .push_first(lane, wire.side, &mut arrivals, count);
             arrivals.drain(..).for_each(|frame| self.recycle(frame));
-        }
-        for frame in arrivals.drain(..) {
-            let outcome = self.switch_in(switch, port, frame);
-            if let (Err(reason), Way::Own(queue)) = (outcome, &mut self.ports[port].way) {
-                queue.counters.add(reason, 1);
-            }
+        } else {
+            self.switch_each(switch, port, &mut arrivals);
         }
         self.scratch.arrivals = arrivals;
     }
 
-    #[inline(always)]
+    #[inline(never)]
+    fn switch_each(&mut self, switch: &Switch, port: usize, arrivals: &mut Vec<Frame>) {
+        // All are looked at before any is moved, so that their cache misses overlap.
+        let mut lanes = [None; BURST];
+        for (frame, lane) in arrivals.iter_mut().zip(&mut lanes) {
+            let owner = plain_owner(switch, port, frame);
+            *lane = owner.map(|owner| owner.lane_for(frame));
+        }
+        for (index, frame) in arrivals.drain(..).enumerate() {
+            let outcome = match lanes.get(index).copied().flatten() {
+                Some(lane) => self.send_to_lane(lane, frame),
+                None => self.switch_in(switch, port, frame),
+            };
+            if let (Err(reason), Way::Own(queue)) = (outcome, &mut self.ports[port].way) {
+                queue.counters.add(reason, 1);
+            }
+        }
+    }
+
+    #[inline(never)]
     fn switch_in(&mut self, switch: &Switch, port: usize, mut frame: Frame) -> Result<(), Counter> {
         let tag = vlan::untag(&mut frame);
         let network = NetworkId {

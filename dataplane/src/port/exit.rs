@@ -1,6 +1,6 @@
 //! What goes out on a port: into its tunnel, then its checksums, then its tag.
 
-use weft_abi::Counter;
+use weft_abi::{Counter, Counters};
 use weft_runtime::wire::Mac;
 use weft_runtime::{Buffer, Frame};
 
@@ -101,17 +101,43 @@ impl Fabric {
         network: NetworkId,
         mut frame: Frame,
     ) -> Result<(), Counter> {
-        let port = usize::from(network.port);
-        let may_delegate =
-            self.ports[port].has_offloads && frame.bytes().len() >= SHORTEST_DELEGATED;
+        self.dress(network, &mut frame);
+        self.send_to_port(network.port.into(), frame)
+    }
+
+    /// The same, for the first `count` of `frames`. It counts the drops.
+    #[inline(always)]
+    pub fn send_first_to_link(
+        &mut self,
+        network: NetworkId,
+        frames: &mut Vec<Frame>,
+        count: usize,
+        counters: &mut Counters,
+    ) {
+        for frame in &mut frames[..count] {
+            self.dress(network, frame);
+        }
+        if count == frames.len() && self.send_whole(network.port.into(), frames) {
+            return;
+        }
+        for frame in frames.drain(..count) {
+            let outcome = self.send_to_port(network.port.into(), frame);
+            outcome.unwrap_or_else(|reason| counters.add(reason, 1));
+        }
+    }
+
+    #[inline(always)]
+    fn dress(&self, network: NetworkId, frame: &mut Frame) {
+        let may_delegate = self.ports[usize::from(network.port)].has_offloads
+            && frame.bytes().len() >= SHORTEST_DELEGATED;
         if may_delegate && frame.delegate_checksum() {
             frame.flags |= Frame::DELEGATED;
         }
         frame.finish_checksums();
         if network.vlan != 0 {
-            vlan::tag(&mut frame, network.vlan);
+            vlan::tag(frame, network.vlan);
         }
-        self.send_to_port(port, frame)
+        frame.pad(SHORTEST_FRAME);
     }
 
     /// Sends a frame as it is.
@@ -124,23 +150,31 @@ impl Fabric {
         self.sent_to_ports += 1;
         match &mut self.ports[port].way {
             Way::Own(queue) => {
-                (self.taps).see(Point::Port(port, false), std::slice::from_ref(&frame));
-                queue.send(frame, &mut self.outbox)
+                let taken = queue.send(frame, &mut self.outbox);
+                self.taps.see(Point::Port(port, false), taken);
             }
             &mut Way::Through(worker) => self.post(worker, Parcel::Port(port as u32, frame))?,
         }
         Ok(())
     }
 
-    /// Sends a wire's frames as they are. Returns how many were dropped on the way to the port.
-    #[inline]
-    pub fn send_all_to_port(&mut self, port: usize, frames: &mut Vec<Frame>) -> u64 {
+    /// Hands a port all the frames at one go, if it can take them so.
+    #[inline(always)]
+    fn send_whole(&mut self, port: usize, frames: &mut Vec<Frame>) -> bool {
         let sizes = SHORTEST_FRAME..=self.ports[port].longest;
         if let Way::Own(queue) = &mut self.ports[port].way
             && let Some(taken) = queue.send_all(frames, sizes, &mut self.outbox)
         {
             self.taps.see(Point::Port(port, false), taken);
             self.sent_to_ports += taken.len() as u64;
+        }
+        frames.is_empty()
+    }
+
+    /// Sends a wire's frames as they are. Returns how many were dropped on the way to the port.
+    #[inline]
+    pub fn send_all_to_port(&mut self, port: usize, frames: &mut Vec<Frame>) -> u64 {
+        if self.send_whole(port, frames) {
             return 0;
         }
         let outcomes = frames.drain(..).map(|frame| self.send_to_port(port, frame));

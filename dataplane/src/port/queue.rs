@@ -56,14 +56,15 @@ impl Queue {
         self.counters.add(Counter::ReceivedBytes, bytes(frames));
     }
 
-    /// The frame is as the port is to carry it.
+    /// The frame is as the port is to carry it. It is shown where it now waits.
     #[inline(always)]
-    pub fn send(&mut self, frame: Frame, outbox: &mut Outbox) {
+    pub fn send(&mut self, frame: Frame, outbox: &mut Outbox) -> &[Frame] {
         if self.waiting.len() == BURST {
             self.flush(outbox);
         }
         self.waiting_bytes += frame.bytes().len() as u64;
         self.waiting.push(frame);
+        &self.waiting[self.waiting.len() - 1..]
     }
 
     /// Takes a burst at one go and shows it, if each frame has one of these `sizes`.

@@ -9,8 +9,8 @@ use weft_runtime::chain::MAX_NODES;
 
 use crate::clock::Clock;
 
-/// The cycles to leave between two samples: about four milliseconds.
-const SPACING: u64 = 10_000_000;
+/// The cycles to leave between two samples: about 16 milliseconds.
+const SPACING: u64 = 40_000_000;
 /// The most bursts that one sample stands for, on average.
 const MAX_GAP: u64 = 256;
 /// One of a chain's samples in this many is taken a function at a time.

@@ -11,7 +11,7 @@ use weft_abi::handler::{Context, Event, region};
 use weft_abi::map::MapKind;
 use weft_admission::isa::{Access, Atomic, Operand, Register};
 use weft_admission::{Entry, Reach, Regions, Role};
-use weft_runtime::{Packet, Run, Shared, Slot, Window};
+use weft_runtime::{Buffer, Run, Shared, Slot, Window};
 
 use super::ops::Lifter;
 use super::{Body, Module};
@@ -92,7 +92,7 @@ impl Module<'_> {
                     length = value!(
                         body,
                         "call i64 @llvm.umax.i64(i64 {length}, i64 {})",
-                        Packet::SLACK
+                        Buffer::SLACK
                     );
                 }
                 [
@@ -135,9 +135,13 @@ impl Module<'_> {
                     &slot,
                     offset_of!(Slot<'_>, maps) + index * size_of::<Shared<'_>>(),
                 );
+                // Maps move only between bursts. LLVM would fetch this again after every store.
                 [
                     start.to_string(),
-                    value!(body, "load ptr, ptr {memory}, !nonnull !1"),
+                    value!(
+                        body,
+                        "load ptr, ptr {memory}, !nonnull !1, !invariant.load !1"
+                    ),
                     map.shape.bytes().to_string(),
                 ]
             }
@@ -165,7 +169,16 @@ impl Module<'_> {
                 body.require(&inside, "fault");
             }
         }
-        let offset = value!(body, "sub i64 {pointer}, {start}");
+        if region == Region::Data && search.is_function && search.purpose != Purpose::Read {
+            let at = offset_of!(Run<'_, '_>, window) + offset_of!(Window<'_>, is_changed);
+            let flag = body.field("%run", at);
+            emit!(body, "store i8 1, ptr {flag}");
+        }
+        let offset = match region {
+            // Taking a 64-bit start away would leave a constant that no instruction can hold.
+            Region::Map(_) => value!(body, "and i64 {pointer}, {}", u32::MAX),
+            _ => value!(body, "sub i64 {pointer}, {start}"),
+        };
         body.field(&address, offset)
     }
 

@@ -123,7 +123,7 @@ impl Worker {
     }
 
     /// Runs one burst, and adds what it sends to `sent`.
-    pub fn run(&mut self, slot: usize, work: Work<'_, '_>, sent: &mut Vec<Packet>) {
+    pub fn run(&mut self, slot: usize, work: Work<'_>, sent: &mut Vec<Packet>) {
         let Some(program) = &mut self.programs[slot] else {
             return;
         };

@@ -47,6 +47,17 @@ fn key_word(key: &[u8], index: usize) -> u64 {
     })
 }
 
+/// Visits `count` words. The first few are written out, since large programs get no unrolling, and
+/// a loop would keep the key in memory.
+#[inline(always)]
+fn each_word(count: usize, mut visit: impl FnMut(usize)) {
+    macro_rules! first {
+        ($($index:literal)*) => { $(if $index < count { visit($index) })* };
+    }
+    first!(0 1 2 3 4 5);
+    (6..count).for_each(visit);
+}
+
 impl<'a> Map<'a> {
     #[inline(always)]
     pub(super) fn table_lookup(&self, key: &[u8], steps: &mut u32) -> Option<usize> {
@@ -78,10 +89,14 @@ impl<'a> Map<'a> {
                 .ok_or(EINVAL)?,
         );
         if let Some(bucket) = bucket {
-            for index in 0..self.key_words() {
-                self.memory
-                    .write(entry.offset + KEY_AT + index * 8, &key_word(key, index));
-            }
+            each_word(
+                self.key_words(),
+                #[inline(always)]
+                |index| {
+                    self.memory
+                        .write(entry.offset + KEY_AT + index * 8, &key_word(key, index));
+                },
+            );
             entry.state.store(LIVE, Relaxed);
             entry.next.store(bucket.load(Relaxed), Relaxed);
             bucket.store(entry.number, Release);
@@ -139,11 +154,15 @@ impl<'a> Map<'a> {
 
     #[inline(always)]
     fn bucket(&self, key: &[u8]) -> Option<&'a AtomicU32> {
-        let seed: u64 = self.memory.read(offset_of!(TableHeader, seed))?;
-        let hash = (0..self.key_words()).fold(seed, |hash, index| {
-            let product = u128::from(hash ^ key_word(key, index)) * 0x9e37_79b9_7f4a_7c15;
-            product as u64 ^ (product >> 64) as u64
-        });
+        let mut hash: u64 = self.memory.read(offset_of!(TableHeader, seed))?;
+        each_word(
+            self.key_words(),
+            #[inline(always)]
+            |index| {
+                let product = u128::from(hash ^ key_word(key, index)) * 0x9e37_79b9_7f4a_7c15;
+                hash = product as u64 ^ (product >> 64) as u64;
+            },
+        );
         let index = (hash ^ hash >> 32) & (self.shape.buckets() - 1);
         self.memory
             .word32(size_of::<TableHeader>() + 4 * index as usize)
@@ -164,10 +183,14 @@ impl<'a> Map<'a> {
                 return Some(Search::Absent(bucket));
             };
             let mut difference = 0;
-            for index in 0..self.key_words() {
-                let word: u64 = self.memory.read(entry.offset + KEY_AT + index * 8)?;
-                difference |= word ^ key_word(key, index);
-            }
+            let stored = (self.memory).range(entry.offset + KEY_AT, 8 * self.key_words())?;
+            each_word(
+                self.key_words(),
+                #[inline(always)]
+                |index| {
+                    difference |= stored.read(8 * index).unwrap_or(0) ^ key_word(key, index);
+                },
+            );
             if difference == 0 && entry.state.load(Relaxed) != FREE {
                 return Some(Search::Found(entry, link));
             }

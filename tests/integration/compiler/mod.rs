@@ -5,7 +5,8 @@ mod random;
 use weft_abi::function::Verdict;
 use weft_abi::helper::Argument;
 use weft_admission::{Policy, Program, Proof, admit_instructions};
-use weft_jit::{Extension, Image, Instance, Options, Parameter, Tier};
+use weft_jit::{Extension, Image, Instance, Options, Parameter, Rack, Tier};
+use weft_runtime::Frame;
 use weft_testbed::{frames, programs};
 
 use crate::{FUEL, admit, assert_says, compiled};
@@ -78,6 +79,38 @@ fn the_corpus_agrees_with_the_interpreter_hardened_or_not() {
     for (index, name) in programs::list("corpus").iter().enumerate() {
         let program = admit(&programs::compile(name, "-mcpu=v4").bytes, Proof::Certified).unwrap();
         assert_agree(&program, &frames::rough(3, 300), index % 2 == 0, name);
+    }
+}
+
+#[test]
+fn a_frame_forgets_its_headers_if_it_is_written_or_resized_and_not_if_it_is_read() {
+    let cases = [
+        ("word = bytes[3];", false),
+        ("bpf_xdp_load_bytes(ctx, 0, &word, 4);", false),
+        ("bytes[3] = 1;", true),
+        ("*(bytes[0] ? (volatile char *)&word : bytes) = 1;", true),
+        ("bpf_xdp_load_bytes(ctx, 8, (void *)bytes, 4);", true),
+        ("bpf_xdp_store_bytes(ctx, 0, &word, 4);", true),
+        ("bpf_xdp_adjust_head(ctx, 2);", true),
+        ("bpf_xdp_adjust_tail(ctx, -2);", true),
+    ];
+    for (step, is_changed) in cases {
+        let text = format!(
+            "#include \"xdp.h\"\nSEC(\"xdp\") int step(struct xdp_md *ctx) {{
+            volatile char *bytes = DATA(ctx); int word __attribute__((unused)) = 0;
+            if ((void *)(bytes + 20) > END(ctx)) return XDP_DROP;
+            {step} return XDP_PASS; }}"
+        );
+        let program = admit(&programs::compile_text(&text, "").bytes, Proof::Confined).unwrap();
+        let [_, tiers @ ..] = engines(&program, false);
+        for mut tier in tiers {
+            let mut rack = Rack::new(1, false, 0);
+            rack.put(0, &frames::udp([2; 6], [[10; 4]; 2], [1, 2], &[0; 18]));
+            rack.parse();
+            let (verdict, _) = tier.run_burst(&mut rack);
+            let outcome = (verdict, !rack.frames()[0].is(Frame::IPV4));
+            assert_eq!(outcome, (Verdict::Pass, is_changed), "{step}");
+        }
     }
 }
 

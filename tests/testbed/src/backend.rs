@@ -91,9 +91,11 @@ impl Backend {
         self.process = serve((self.launch)(), self.folder());
     }
 
-    /// Spares it compiling TCP, if an earlier backend has.
+    /// Spares it compiling TCP, if an earlier `weft` has. Another program may compile in any way.
     pub fn lend_tcp(&self) {
-        self.loan.get_or_init(|| Loan::to(self.folder()));
+        if (self.launch)().get_program() == binary("weft") {
+            self.loan.get_or_init(|| Loan::to(self.folder()));
+        }
     }
 
     pub fn config_file(&self) -> PathBuf {

@@ -53,6 +53,7 @@ fn main() -> std::io::Result<()> {
         takes_turns: false,
         workers: vec![None],
         spin: Default::default(),
+        spin_yields: false,
         dpdk_arguments: Vec::new(),
         ports: Vec::new(),
         tunnels: Vec::new(),

@@ -1,4 +1,7 @@
-//! Layers 2 and 3 for one lane: routes what it sends, and answers ARP, discovery and ping.
+//! Layers 2 and 3 for one lane: routes what it sends, and finds the next hop.
+
+mod answers;
+mod burst;
 
 use std::net::IpAddr;
 
@@ -50,6 +53,11 @@ impl Link<'_> {
     fn send(&mut self, network: NetworkId, frame: Frame) -> Result<(), Counter> {
         (self.fabric).send_to_network((self.switch, self.now), network, frame)
     }
+}
+
+#[inline(always)]
+fn destination(frame: &Frame) -> Address {
+    frame.ip().map(|ip| ip.destination).unwrap_or_default()
 }
 
 impl Network {
@@ -134,19 +142,33 @@ impl Network {
         }
     }
 
+    #[inline(always)]
+    fn route_to(&mut self, switch: &Switch, destination: Address) -> Route {
+        match self.last {
+            Some((last, route)) if last == destination => route,
+            _ => {
+                (self
+                    .last
+                    .insert((destination, self.route(switch, destination))))
+                .1
+            }
+        }
+    }
+
+    /// The next hop's Ethernet address, which is asked for if that is due.
+    #[inline(always)]
+    fn resolve(&mut self, link: &mut Link<'_>, id: NetworkId, hop: Address) -> Option<Mac> {
+        let lookup = self.neighbours.look_up(hop, link.now);
+        if lookup.ask {
+            self.ask(link, id, hop);
+        }
+        lookup.mac
+    }
+
     /// Sends an IP packet whose source has been checked.
     #[inline(always)]
     pub fn send(&mut self, link: &mut Link<'_>, mut frame: Frame, counters: &mut Counters) {
-        let destination = frame.ip().map(|ip| ip.destination).unwrap_or_default();
-        let route = match self.last {
-            Some((last, route)) if last == destination => route,
-            _ => {
-                self.last
-                    .insert((destination, self.route(link.switch, destination)))
-                    .1
-            }
-        };
-        let outcome = match route {
+        let outcome = match self.route_to(link.switch, destination(&frame)) {
             Route::Member(member) => {
                 let member = &link.switch.members[member];
                 frame.set_macs(member.mac, self.mac);
@@ -176,11 +198,7 @@ impl Network {
         id: NetworkId,
         mut next: Waiting,
     ) -> Result<(), Counter> {
-        let lookup = self.neighbours.look_up(next.hop, link.now);
-        if lookup.ask {
-            self.ask(link, id, next.hop);
-        }
-        if let Some(mac) = lookup.mac {
+        if let Some(mac) = self.resolve(link, id, next.hop) {
             next.frame.set_macs(mac, self.mac);
             return link.send(id, next.frame);
         }
@@ -260,52 +278,5 @@ impl Network {
             };
             outcome.unwrap_or_else(|reason| counters.add(reason, 1));
         }
-    }
-
-    /// Deals with a frame if it is ARP or neighbour discovery, and says whether it was.
-    #[inline]
-    pub fn answer_discovery(
-        &mut self,
-        link: &mut Link<'_>,
-        frame: &Frame,
-        counters: &mut Counters,
-    ) -> bool {
-        let (Some(message), Some(id)) = (Message::read(frame), self.id) else {
-            return false;
-        };
-        let is_host = !message.sender.is_unspecified() && message.sender_mac[0] & 1 == 0;
-        if is_host {
-            self.neighbours
-                .learn(message.sender, message.sender_mac, link.now);
-            self.retry(link, counters);
-        }
-        // A function may have rewritten the question.
-        if message.is_question && (self.owns(message.target) || self.is_extra(message.target)) {
-            self.tell(link, id, message.answer(self.mac), message.sender_mac);
-        }
-        true
-    }
-
-    /// Deals with a frame if it is the provider's business, and says whether it was. The answer to
-    /// a ping is left in the outbox.
-    pub fn answer(&mut self, link: &mut Link<'_>, frame: &Frame, counters: &mut Counters) -> bool {
-        if self.answer_discovery(link, frame, counters) {
-            return true;
-        }
-        let Some(ip) = frame
-            .ip()
-            .filter(|ip| discovery::is_ping(frame) && self.owns(ip.destination))
-        else {
-            return false;
-        };
-        link.fabric.refill();
-        match link.fabric.outbox.take() {
-            Some(buffer) => link
-                .fabric
-                .outbox
-                .send(discovery::answer_ping(frame, ip, buffer)),
-            None => counters.add(Counter::DropNoBuffer, 1),
-        }
-        true
     }
 }

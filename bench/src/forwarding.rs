@@ -4,9 +4,9 @@ use nix::sys::signal::Signal;
 use weft_guest_driver::{Device, Options, Source};
 use weft_testbed::{Backend, frames, programs};
 
+use crate::hugepages::Reservation;
 use crate::measure::{Comparison, best, cores, interleave, pin};
 use crate::replay::{Forwarder, NULL_PORT, looping_port, rate, signal};
-
 use crate::testpmd::Testpmd;
 
 const ROUNDS: usize = 15;
@@ -29,6 +29,7 @@ pub fn wire(workers: usize, functions: &[String]) -> Forwarder {
 
 fn against_testpmd(mode: &str, functions: &[String]) -> Result<Comparison, String> {
     Testpmd::check()?;
+    let _pages = Reservation::new();
     let (weft, bursts) = (wire(1, functions), [32, 64, 128, 256]);
     let mut peers = bursts.map(|burst| {
         let options =
@@ -61,6 +62,7 @@ fn compare(weft: &Forwarder, peer: &Forwarder) -> Result<Comparison, String> {
 }
 
 pub fn long_chain() -> Result<Comparison, String> {
+    let _pages = Reservation::new();
     let counter = programs::compile("steps", "-DCOUNT");
     let functions: Vec<_> = (0..8)
         .map(|number| format!("{{ name = 'f{number}', object = '{counter}' }}"))
@@ -72,6 +74,7 @@ pub fn workers() -> Result<Comparison, String> {
     if cores()[0] == cores()[1] {
         return Err("this machine has one core".into());
     }
+    let _pages = Reservation::new();
     compare(&wire(2, &[MACSWAP.into()]), &wire(1, &[MACSWAP.into()]))
 }
 
@@ -143,6 +146,7 @@ pub fn attach(backend: &Backend, count: usize, functions: &[&[u8]]) -> Vec<Devic
 }
 
 pub fn tenants() -> Result<Comparison, String> {
+    let _pages = Reservation::new();
     let [many, one] = [256, 1].map(|count| Crowd::start(count, 18));
     let comparison = compare(&many.forwarder, &one.forwarder);
     for (name, crowd) in [("256 tenants", many), ("One tenant", one)] {

@@ -6,6 +6,7 @@ mod fairness;
 mod floors;
 mod forwarding;
 mod functions;
+mod hugepages;
 mod linux_tcp;
 mod linux_udp;
 mod load;
@@ -52,7 +53,7 @@ const BENCHMARKS: &[Benchmark] = &[
     benchmark(
         "udp_rr_vs_linux",
         "round trips per CPU-second",
-        Target::AtLeast(10.0),
+        Target::AtLeast(20.0),
         udp::throughput,
     ),
     benchmark("rtt_vs_linux", "ns", Target::AtMost(0.25), udp::latency),
@@ -60,10 +61,9 @@ const BENCHMARKS: &[Benchmark] = &[
     benchmark(
         "tcp_rr_vs_linux",
         "round trips per CPU-second",
-        Target::AtLeast(10.0),
+        Target::AtLeast(20.0),
         tcp::round_trips,
     ),
-    benchmark("tcp_many_vs_few", "ns", Target::None, tcp::scale),
     benchmark(
         "tcp_bulk_vs_linux",
         "bytes per CPU-second",
@@ -85,7 +85,7 @@ const BENCHMARKS: &[Benchmark] = &[
     benchmark(
         "redis_vs_linux",
         "GETs per CPU-second",
-        Target::AtLeast(2.0),
+        Target::AtLeast(3.0),
         servers::redis,
     ),
     benchmark(
@@ -110,7 +110,7 @@ const BENCHMARKS: &[Benchmark] = &[
     benchmark(
         "jit_vs_native",
         "packets per second",
-        Target::AtLeast(0.95),
+        Target::AtLeast(1.0),
         builds::native,
     ),
     benchmark(
@@ -122,7 +122,7 @@ const BENCHMARKS: &[Benchmark] = &[
     benchmark(
         "xdp_vs_kernel",
         "packets per second",
-        Target::AtLeast(1.5),
+        Target::AtLeast(2.0),
         xdp::kernel,
     ),
     benchmark(
@@ -146,7 +146,7 @@ const BENCHMARKS: &[Benchmark] = &[
     benchmark(
         "forward_vs_testpmd",
         "packets per second",
-        Target::AtLeast(0.9),
+        Target::AtLeast(1.0),
         forwarding::macswap,
     ),
     benchmark(
@@ -233,6 +233,8 @@ const BENCHMARKS: &[Benchmark] = &[
 /// Each gives a chart, and no single ratio.
 const STUDIES: &[Study] = &[
     ("latency_by_load", load::curves),
+    ("cost_by_connections", scaling::connections),
+    ("cost_by_rules", scaling::rules),
     ("cost_by_tenants", scaling::tenants),
     ("cost_by_packet", scaling::packets),
     ("cost_by_program", scaling::programs),

@@ -10,9 +10,10 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use weft_testbed::{Backend, Namespace, PATIENCE, Process, eventually, frames, run};
 
+use crate::hugepages::{self, Reservation};
 use crate::measure::{Comparison, best, cores, interleave, pin};
 use crate::replay::{rate, signal, write_capture};
-use crate::testpmd::{Testpmd, give_huge_pages};
+use crate::testpmd::Testpmd;
 
 const SWITCH: &str = "/usr/lib/openvswitch-switch-dpdk/ovs-vswitchd-dpdk";
 const RULES: usize = 1000;
@@ -172,7 +173,7 @@ impl Ovs {
             1_u128 << cores()[0],
             1_u128 << cores()[1],
         ));
-        let memory = "--no-huge --legacy-mem --no-pci --no-shconf --no-telemetry -m 1024";
+        let memory = hugepages::options(1024) + " --no-pci --no-telemetry";
         run(configure.arg(format!("other_config:dpdk-extra={memory:?}")));
         let switch = Process::spawn(command(&format!("{SWITCH} --pidfile -vconsole:warn")));
         let port = |name, number| {
@@ -185,7 +186,6 @@ impl Ovs {
             port("a", 1),
             port("b", 2)
         )));
-        give_huge_pages(switch.id());
         let flow = |(
             place,
             Rule {
@@ -239,6 +239,7 @@ pub fn compare() -> Result<Comparison, String> {
     if !Path::new(SWITCH).exists() || cores()[0] == cores()[1] {
         return Err("it takes two cores, and Debian's openvswitch-switch-dpdk".into());
     }
+    let _pages = Reservation::new();
     let (mut ours, backend) = start_weft();
     ours.rate(backend.process.id());
     let (mut theirs, ovs) = Ovs::start();

@@ -8,6 +8,7 @@ use nix::sys::signal::Signal;
 use weft_testbed::{Backend, Process, run};
 
 use crate::forwarding::{self, Crowd, MACSWAP};
+use crate::hugepages::Reservation;
 use crate::measure::{cores, median, per_cpu_second, pin, repeat_for};
 use crate::replay::{Forwarder, signal};
 use crate::udp::{IN_FLIGHT, Placement};
@@ -17,15 +18,23 @@ const RUNS: usize = 7;
 const RUN: Duration = Duration::from_millis(300);
 
 /// Each stage, with the marks by which its samples are known. The first that fits wins.
-const STAGES: [(&str, &[&str]); 8] = [
+const STAGES: [(&str, &[&str]); 7] = [
     ("Kernel", &["[kernel", "epoll", "syscall", "__libc_write"]),
     ("Copies", &["memmove", "memcpy"]),
     ("Guest", &["/weft-bench"]),
     ("Images", &["/perf-"]),
-    ("Port", &["librte_", "weft_dpdk_", "::nic::", "_nic"]),
-    ("Switch", &["::port::", "::fabric::", "send_built"]),
-    ("Lane", &["::lane::", "::chain::"]),
-    ("Scheduler", &[""]),
+    ("Port", &["librte_", "weft_dpdk_", "::nic::", "run_nic"]),
+    (
+        "Switch",
+        &[
+            "::port::",
+            "::fabric::",
+            "::switch::",
+            "HashMap",
+            "send_built",
+        ],
+    ),
+    ("Rest of the worker", &[""]),
 ];
 
 /// The nanoseconds of each stage that took any.
@@ -101,19 +110,23 @@ fn forwarding(forwarder: &Forwarder, file: &Path) -> Result<Profile, String> {
 }
 
 pub fn wire(file: &Path) -> Result<Profile, String> {
+    let _pages = Reservation::new();
     forwarding(&forwarding::wire(1, &[MACSWAP.into()]), file)
 }
 
 pub fn one_tenant(file: &Path) -> Result<Profile, String> {
+    let _pages = Reservation::new();
     forwarding(&Crowd::start(1, 18).forwarder, file)
 }
 
 pub fn many_tenants(file: &Path) -> Result<Profile, String> {
+    let _pages = Reservation::new();
     forwarding(&Crowd::start(256, 18).forwarder, file)
 }
 
 pub fn switch(file: &Path) -> Result<Profile, String> {
     crate::testpmd::Testpmd::check()?;
+    let _pages = Reservation::new();
     let (mut guests, backend) = ovs::start_weft();
     pin(&cores()[1..]);
     Recording::start(&backend, file)?.finish("weft-worker0", || guests.rate(backend.process.id()))

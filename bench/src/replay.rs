@@ -38,13 +38,15 @@ impl Forwarder {
         Self(backend)
     }
 
-    /// The share of what has come in that has not left.
+    /// The share of what now comes in that does not leave.
     pub fn loss(self) -> f64 {
         signal(self.0.process.id(), Signal::SIGCONT);
-        let counters = &self.0.status("p")["counters"];
-        let [received, sent] =
-            ["received", "sent"].map(|name| counters[name].as_f64().unwrap_or(0.0));
-        1.0 - sent / received
+        let [before, after] = [(); 2].map(|()| {
+            std::thread::sleep(RUN);
+            let counters = &self.0.status("p")["counters"];
+            ["received", "sent"].map(|name| counters[name].as_f64().unwrap_or(0.0))
+        });
+        1.0 - (after[1] - before[1]) / (after[0] - before[0])
     }
 
     /// Packets per second that leave by the port.

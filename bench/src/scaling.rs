@@ -1,4 +1,4 @@
-//! How cost grows with tenants, packets and programs, far beyond their usual sizes.
+//! How cost grows with connections, rules, tenants, packets and programs, far beyond their usual sizes.
 
 use std::time::Instant;
 
@@ -8,15 +8,35 @@ use weft_testbed::programs;
 
 use crate::charts::Curves;
 use crate::forwarding::Crowd;
+use crate::hugepages::Reservation;
 use crate::measure::{cores, median, pin};
 
 const NANOSECONDS: &str = "Nanoseconds a packet";
 
 fn crowd_cost(tenants: usize, payload: usize) -> f64 {
     pin(&cores());
+    let _pages = Reservation::new();
     let crowd = Crowd::start(tenants, payload);
     pin(&cores()[1..]);
     1e9 / median((0..5).map(|_| crowd.forwarder.rate()).collect())
+}
+
+pub fn connections() -> Result<Curves, String> {
+    let mut curves = Curves::new("TCP connections, used in turn", "Nanoseconds a round trip");
+    for count in [64, 640, 6400, 19_200, 64_000] {
+        curves.add("Weft", count as f64, crate::tcp::cost_with(count));
+    }
+    Ok(curves)
+}
+
+pub fn rules() -> Result<Curves, String> {
+    let mut curves = Curves::new("Firewall rules", "Cost");
+    for count in [10, 100, 1000, 3000, 10_000, 16_000] {
+        let [packet, building] = crate::functions::firewall_costs(count)?;
+        curves.add(NANOSECONDS, count as f64, packet);
+        curves.add("Microseconds a rule to load", count as f64, building);
+    }
+    Ok(curves)
 }
 
 pub fn tenants() -> Result<Curves, String> {

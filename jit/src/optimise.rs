@@ -131,6 +131,12 @@ fn prepare(context: &Context, module: &Module<'_>, options: Options) {
         function.remove_enum_attribute(whole, Attribute::get_named_enum_kind_id("uwtable"));
         if options.harden {
             function.add_attribute(whole, attribute("speculative_load_hardening"));
+            // Unoptimised, LLVM 22 checks a jump table's target against a value that it never
+            // stored, and so poisons the stack pointer on the right path.
+            function.add_attribute(
+                whole,
+                context.create_string_attribute("no-jump-tables", "true"),
+            );
         }
         if apart(function.get_name()) {
             function.add_attribute(whole, attribute("noinline"));

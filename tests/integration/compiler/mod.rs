@@ -88,7 +88,7 @@ fn a_frame_forgets_its_headers_if_it_is_written_or_resized_and_not_if_it_is_read
         ("word = bytes[3];", false),
         ("bpf_xdp_load_bytes(ctx, 0, &word, 4);", false),
         ("bytes[3] = 1;", true),
-        ("*(bytes[0] ? (volatile char *)&word : bytes) = 1;", true),
+        ("*(bytes[0] ? bytes : (volatile char *)&word) = 1;", true),
         ("bpf_xdp_load_bytes(ctx, 8, (void *)bytes, 4);", true),
         ("bpf_xdp_store_bytes(ctx, 0, &word, 4);", true),
         ("bpf_xdp_adjust_head(ctx, 2);", true),

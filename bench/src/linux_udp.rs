@@ -111,6 +111,15 @@ impl Link {
         }
     }
 
+    /// A step of a server that echoes a batch at a time.
+    pub fn batch_echo(&self) -> impl FnMut() {
+        let mut batch = Batch::new();
+        move || {
+            let count = batch.receive(&self.server);
+            batch.send(&self.server, count);
+        }
+    }
+
     /// Runs `client`, which is handed the server's step to call if there is no thread to do it.
     pub fn with_server<T, S: FnMut()>(
         &self,

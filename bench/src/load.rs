@@ -62,13 +62,7 @@ fn weft(pair: &mut Pair, rate: f64) -> [f64; 2] {
 
 fn linux(placement: linux_udp::Placement, rate: f64) -> [f64; 2] {
     let link = Link::new(true);
-    let server = || {
-        let (mut batch, socket) = (Batch::new(), &link.server);
-        move || {
-            let count = batch.receive(socket);
-            batch.send(socket, count);
-        }
-    };
+    let server = || link.batch_echo();
     link.with_server(placement, server, |serve| {
         let mut batch = Batch::new();
         latencies(rate, |more| {

@@ -122,13 +122,7 @@ impl Pair {
 
 fn linux_throughput(placement: linux_udp::Placement) -> f64 {
     let link = Link::new(false);
-    let server = || {
-        let (mut batch, socket) = (Batch::new(), &link.server);
-        move || {
-            let count = batch.receive(socket);
-            batch.send(socket, count);
-        }
-    };
+    let server = || link.batch_echo();
     link.with_server(placement, server, |serve| {
         let mut batch = Batch::new();
         batch.send(&link.client, IN_FLIGHT);

@@ -64,6 +64,16 @@ pub fn segments(entry: &Entry) -> Vec<Range<u32>> {
     used
 }
 
+/// From the `data_end` that the function itself compares with, which only the runtime can write.
+/// LLVM then sees that the function's checks cover ours.
+fn function_data_length(body: &mut Body, start: &str) -> String {
+    let context = offset_of!(Run<'_, '_>, window) + offset_of!(Window<'_>, context);
+    let field = body.field("%run", context + offset_of!(XdpContext, data_end));
+    let end = value!(body, "load i32, ptr {field}");
+    let end = value!(body, "zext i32 {end} to i64");
+    value!(body, "sub nuw i64 {end}, {start}")
+}
+
 impl Region {
     fn number(self) -> u64 {
         match self {
@@ -87,7 +97,11 @@ impl Module<'_> {
                     Run::DATA_AT[1],
                 ];
                 let [start, address, length] = fields.map(|offset| body.field("%run", offset));
-                let mut length = value!(body, "load i64, ptr {length}");
+                let start = value!(body, "load i64, ptr {start}");
+                let mut length = match search.is_function {
+                    true => function_data_length(body, &start),
+                    false => value!(body, "load i64, ptr {length}"),
+                };
                 if self.style.trust_reads && search.is_function && search.purpose == Purpose::Read {
                     length = value!(
                         body,
@@ -96,7 +110,7 @@ impl Module<'_> {
                     );
                 }
                 [
-                    value!(body, "load i64, ptr {start}"),
+                    start,
                     value!(body, "load ptr, ptr {address}, !nonnull !1"),
                     length,
                 ]

@@ -89,9 +89,14 @@ INLINE __u64 try_leaf(const struct leaf *leaf, const struct key *key, __u64 best
 }
 
 /* From the top, a node holds: where its children start, how many bits it cuts, and which. */
+INLINE __u64 width_of(__u32 node)
+{
+    return node >> 9 & 15;
+}
+
 INLINE __u32 child_of(__u32 node, const struct key *key)
 {
-    __u64 word = node & 0x1c0, width = node >> 9 & 15;
+    __u64 word = node & 0x1c0, width = width_of(node);
 
     opaque(word);
     word = *(const __u64 *)((const char *)key->words + (word >> 3 & 0x38));
@@ -99,7 +104,7 @@ INLINE __u32 child_of(__u32 node, const struct key *key)
 }
 
 /* The place of the leaf that a tree leads to, which is never zero. */
-INLINE __u64 descend(__u32 node, const struct key *key)
+INLINE __u64 descend(__u32 node, const struct key *key, bool is_alone)
 {
 #pragma unroll
     for (int depth = 0; depth < FIREWALL_DEPTH; depth++) {
@@ -108,6 +113,9 @@ INLINE __u64 descend(__u32 node, const struct key *key)
         if (!child)
             return 0;
         node = *child;
+        /* A tree that is alone mostly has a single cut, so this branch is foreseen. */
+        if (depth == 0 && is_alone && width_of(node) == 0)
+            break;
     }
     return node >> (32 - PLACE_BITS);
 }
@@ -145,7 +153,7 @@ INLINE __u64 search(const __u32 *roots, const struct key *key, __u64 best, bool 
     for (int tree = 0; tree < FIREWALL_TREES; tree++) {
         if (!roots[tree])
             break;
-        places |= descend(roots[tree], key) << PLACE_BITS * tree;
+        places |= descend(roots[tree], key, tree == 0 && !roots[1]) << PLACE_BITS * tree;
     }
 #pragma nounroll
     for (__u64 tree = 0; tree < FIREWALL_TREES && places; tree++) {

@@ -19,7 +19,7 @@ use crate::switch::Switch;
 
 /// A polled port cannot wake a worker. It naps for an eighth of the time that it has been idle,
 /// within these bounds, in nanoseconds.
-const NAP: (u64, u64) = (10_000, 4_000_000);
+const NAP: (u64, u64) = (10_000, 5_000_000);
 /// While the ports have more, a round gathers this many frames for each lane that is keeping up, so
 /// that interleaved tenants still run in bursts.
 const DEPTH: usize = 32;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use crate::measure::{Comparison, cores, interleave, per_cpu_second, pin, repeat_for};
+use crate::measure::{Comparison, best, cores, interleave, per_cpu_second, pin, repeat_for};
 use crate::udp::{self, Placement, median_nanoseconds};
 
 const SLOTS: usize = 256;
@@ -57,21 +57,32 @@ pub fn round_trip() -> Result<Comparison, String> {
     Ok(interleave(9, weft, bare_round_trip))
 }
 
-/// One copy of each byte, into a buffer as large as a stream's.
+/// One copy of each byte, into a buffer as large as a stream's, in the pieces that go fastest.
 pub fn bulk() -> Result<Comparison, String> {
     const RUN: Duration = Duration::from_millis(500);
     let mut pair = crate::tcp::Pair::start(Placement::OneCore, 1);
     pin(&cores()[..1]);
-    let (piece, mut buffer) = (vec![1_u8; 128 << 10], vec![0_u8; 512 << 10]);
-    let mut copy = || {
-        buffer
-            .chunks_mut(piece.len())
-            .for_each(|place| place.copy_from_slice(black_box(&piece)));
-        black_box(&mut buffer).len() as u64
+    let (source, mut buffer) = (vec![1_u8; 128 << 10], vec![0_u8; 513 << 10]);
+    let mut copy = |piece: usize| {
+        let step = || {
+            // Some CPUs copy slowly between like places of two pages.
+            for part in buffer[1 << 10..].chunks_mut(source.len()) {
+                let pieces = part.chunks_mut(piece).zip(source.chunks(piece));
+                pieces.for_each(|(to, from)| to.copy_from_slice(black_box(from)));
+            }
+            black_box(&mut buffer)[1 << 10..].len() as u64
+        };
+        per_cpu_second(|| repeat_for(RUN, step))
     };
+    let piece = best(
+        "memcpy",
+        &[2 << 10, 16 << 10, 128 << 10],
+        |rate| rate,
+        &mut copy,
+    );
     Ok(interleave(
         5,
         || per_cpu_second(|| repeat_for(RUN, || pair.stream())),
-        || per_cpu_second(|| repeat_for(RUN, &mut copy)),
+        || copy(piece),
     ))
 }

@@ -33,6 +33,7 @@ begin() {
     "$built/examples/stock_programs" "$root/usr/share/$name/programs"
     put 644 "usr/share/doc/$name" README.md
     put 644 "usr/share/doc/$name/docs" docs/*.*
+    put 644 "usr/share/doc/$name/docs/charts" docs/charts/*
     cat LICENSE-MIT LICENSE-APACHE >"$root/usr/share/doc/$name/copyright"
 }
 

@@ -73,6 +73,8 @@ impl Curves {
             span(points.clone().map(|point| point.0)),
             span(points.map(|point| point.1)),
         );
+        // The legend needs room above the lines.
+        let up = up.start..up.end * (up.end / up.start).powf(0.1 * self.lines.len() as f64);
         area.fill(&WHITE)?;
         let mut chart = ChartBuilder::on(&area)
             .margin(12)
@@ -87,6 +89,7 @@ impl Curves {
             .x_desc(self.axes[0])
             .y_desc(self.axes[1])
             .x_label_formatter(&label)
+            .y_labels(6)
             .y_label_formatter(&label)
             .draw()?;
         for ((name, points), colour) in self.lines.iter().zip(COLOURS) {

@@ -61,6 +61,8 @@ impl<'f> Recording<'f> {
         }
         signal(backend.process.id(), Signal::SIGCONT);
         backend.weft("perf-map");
+        // `perf` would keep the trial as a second file.
+        let _ = std::fs::remove_file(file);
         let perf = Process::spawn(record());
         Ok(Self { perf, file })
     }
